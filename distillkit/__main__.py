@@ -1,0 +1,3 @@
+from distillkit.cli import main
+
+main(prog_name="distillkit")

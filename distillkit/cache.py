@@ -1,0 +1,75 @@
+"""A size-capped store of recomputable arrays, keyed by content and shared between runs."""
+
+import io
+import os
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from distillkit.errors import DistillkitError
+from distillkit.files import replacing
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("DISTILLKIT_CACHE") or user_cache_path("distillkit")).absolute()
+
+
+class Cache:
+    """Each entry is a zip file, so its checksums expose damage. The least recently used go first."""
+
+    def __init__(self, gigabytes: float) -> None:
+        self.folder = cache_root() / "arrays"
+        self.capacity = int(gigabytes * 1e9)
+        self._room = 0  # bytes that may be added before the folder is measured again
+
+    def fetch(self, key: str, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
+        """The array, and the seconds that a hit saved (0 when it had to be computed)."""
+        if found := self.read(key):
+            return found
+        started = time.perf_counter()
+        array = compute()
+        self.write(key, array, time.perf_counter() - started)
+        return array, 0.0
+
+    def lock(self, key: str) -> FileLock:
+        """For work so long that a second process should wait for it, not repeat it."""
+        return FileLock(cache_root() / "locks" / key)
+
+    def read(self, key: str) -> tuple[np.ndarray, float] | None:
+        path = self.folder / f"{key}.npz"
+        try:
+            with zipfile.ZipFile(path) as entry:
+                array, seconds = (np.load(io.BytesIO(entry.read(f"{name}.npy"))) for name in ("array", "seconds"))
+            os.utime(path)
+        except Exception:  # absent, evicted meanwhile, or damaged in any way
+            return None
+        return array, float(seconds)
+
+    def write(self, key: str, array: np.ndarray, seconds: float) -> None:
+        if array.nbytes > self.capacity:
+            return
+        path = self.folder / f"{key}.npz"
+        with suppress(DistillkitError, OSError):  # a full cache disk costs time, never the run
+            with replacing(path, durable=False) as scratch, scratch.open("wb") as file:
+                np.savez(file, array=array, seconds=seconds)
+            self._room -= path.stat().st_size
+            if self._room < 0:
+                self._evict()
+
+    def _evict(self) -> None:
+        entries = sorted(
+            (stat.st_mtime_ns, stat.st_size, e.path) for e in os.scandir(self.folder) if (stat := e.stat())
+        )
+        total = sum(size for _, size, _ in entries)
+        for _, size, path in entries:
+            if total <= 0.9 * self.capacity:
+                break
+            Path(path).unlink(missing_ok=True)
+            total -= size
+        self._room = self.capacity - total

@@ -1,0 +1,1 @@
+"""Decoding, layouts, splits and samplers."""

@@ -1,0 +1,126 @@
+"""From a recipe's data section to checked, split images."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from distillkit.console import log
+from distillkit.data import layouts, published
+from distillkit.data.demo import read_demo
+from distillkit.data.inspection import inspect_items
+from distillkit.data.items import Dataset, Holdout, Item, Kind
+from distillkit.errors import DistillkitError, some
+from distillkit.files import digest
+from distillkit.recipe.schema import Data
+
+DEFAULT_VAL_FRACTION = 0.5
+MAX_HELD_OUT_UNLABELLED = 5000
+
+
+def list_items(data: Data) -> list[Item]:
+    readers: dict[str, Callable[[Path], list[Item]]] = {
+        "folders": lambda root: layouts.read_folders(root, data.labelled),
+        "manifest": lambda root: layouts.read_manifest(root, data.labelled),
+        "copies": layouts.read_copies,
+        "cub": published.read_cub,
+        "cars196": published.read_cars196,
+        "sop": published.read_sop,
+        "inshop": published.read_inshop,
+        "demo": lambda _: read_demo(),
+    }
+    return readers[data.layout](data.root or Path())
+
+
+def load_dataset(data: Data, workers: int | None = None) -> Dataset:
+    items = list_items(data)
+    unreadable = inspect_items(items, workers)
+    items = [item for item in items if item.digest]
+    if not items:
+        raise DistillkitError(f"no readable images in {data.root}")
+    dataset = split_items(items, data)
+    dataset.unreadable = unreadable
+    return dataset
+
+
+def split_items(items: list[Item], data: Data) -> Dataset:
+    labelled = data.labelled and items[0].label is not None
+    kind: Kind = "copies" if data.layout == "copies" else "classes" if labelled else "unlabelled"
+    items = _identify_originals(items) if kind == "copies" else _without_repeats(items)
+    train, val, test = (
+        [item for item in items if (item.split or "train") == name] for name in ("train", "val", "test")
+    )
+    if val and not test:
+        val, test = [], val
+    if not test:
+        train, test = _hold_out(train, kind, data.test_fraction, ("test", data.split_seed))
+    val_fraction = data.val_fraction or (DEFAULT_VAL_FRACTION if data.score_on == "val" else 0)
+    if val_fraction and not val:
+        train, val = _hold_out(train, kind, val_fraction, ("val", data.split_seed))
+    if data.score_on == "val":
+        val, test = [], val
+    held_out = {item.digest for item in val + test}
+    shared = [item.path for item in train if item.digest in held_out]
+    if shared and kind == "copies":
+        log.warning("%d training originals are also references; scores on them will not hold for new ones", len(shared))
+    elif shared:
+        log.warning("%d training images are also held out, and are not trained on: %s", len(shared), some(shared))
+        train = [item for item in train if item.digest not in held_out]
+    return Dataset(kind, train, _holdout(val, kind) if val else None, _holdout(test, kind), {}, len(shared))
+
+
+def _without_repeats(items: list[Item]) -> list[Item]:
+    """A file that is listed twice would be its own best match."""
+    if len({item.path for item in items}) == len(items):
+        return items
+    unique: dict[tuple[str, str | None, str | None], Item] = {}
+    for item in items:
+        first = unique.setdefault((item.path, item.split, item.role), item)
+        if first.label != item.label:
+            raise DistillkitError(f"{item.path} is listed with two labels, {first.label!r} and {item.label!r}")
+    return list(unique.values())
+
+
+def _identify_originals(items: list[Item]) -> list[Item]:
+    """Byte-identical originals become one. A query whose source is unreadable cannot be scored."""
+    identity: dict[str | None, str | None] = {item.path: item.digest for item in items if item.role != "query"}
+    identity[None] = None
+    unique: dict[tuple[str | None, str], Item] = {}
+    for item in items:
+        if item.label in identity:
+            item.label = identity[item.label]
+            unique.setdefault((item.split, item.path if item.role == "query" else item.digest), item)
+    return list(unique.values())
+
+
+def _hold_out(items: list[Item], kind: Kind, fraction: float, seed: object) -> tuple[list[Item], list[Item]]:
+    """Whole classes go to one side. Without classes, identical files do."""
+    groups = [item.label if kind == "classes" else item.digest for item in items]
+    order = sorted(set(groups), key=lambda group: digest(f"{seed}{group}".encode()))
+    count = max(2, round(len(order) * fraction))
+    if kind != "classes" and fraction < 1:
+        count = min(count, MAX_HELD_OUT_UNLABELLED)
+    if len(order) < count + (fraction < 1):
+        what = "classes" if kind == "classes" else "different images"
+        hint = "; if the folders are not classes, set data.labelled=false" if kind == "classes" else ""
+        raise DistillkitError(f"{len(order)} {what} are too few to train on some and score on others{hint}")
+    held = set(order[:count])
+    return (
+        [item for item, group in zip(items, groups) if group not in held],
+        [item for item, group in zip(items, groups) if group in held],
+    )
+
+
+def _holdout(items: list[Item], kind: Kind) -> Holdout:
+    gallery = [item for item in items if item.role != "query"]
+    if kind == "copies":
+        return Holdout(kind, [item for item in items if item.role == "query"], gallery)
+    has_roles = any(item.role for item in items)
+    holdout = Holdout(kind, [item for item in items if item.role != "gallery"] if has_roles else gallery, gallery)
+    if has_roles and {item.path for item in holdout.queries} & {item.path for item in gallery}:
+        raise DistillkitError("give every held-out image one role, query or gallery, or give none a role")
+    sizes = Counter(item.label for item in gallery)
+    if not holdout.queries or len(gallery) < 2:
+        raise DistillkitError("the held-out images need at least one query and two gallery images")
+    if kind == "classes" and not any(sizes[query.label] > holdout.same_images for query in holdout.queries):
+        raise DistillkitError("no held-out query has another image of its class to find")
+    return holdout

@@ -1,0 +1,80 @@
+"""Reading every image once before a run: its digest, its shape, and whether it decodes."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing, suppress
+
+from PIL import Image
+
+from distillkit.cache import cache_root
+from distillkit.console import log, progress
+from distillkit.data.images import load_image, map_ahead
+from distillkit.data.items import Item
+from distillkit.errors import DistillkitError, UnreadableImage, some
+from distillkit.files import file_digest
+
+MAX_UNREADABLE = 0.01
+SETTLED_NANOSECONDS = 2 * 10**9  # a younger file could change again within its timestamps' resolution
+
+
+def inspect_items(items: list[Item], workers: int | None = None) -> dict[str, str]:
+    """Fill in digests and aspects, and return the unreadable files with their reasons."""
+    unreadable: dict[str, str] = {}
+    stamps = [_stamp(item.path) for item in items]
+    memo = cache_root() / "images-1.sqlite"
+    memo.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(memo, timeout=60)) as known:
+            known.execute("CREATE TABLE IF NOT EXISTS images (path BLOB PRIMARY KEY, stamp, digest, aspect)")
+            for item, stamp in zip(items, stamps):
+                query = "SELECT digest, aspect FROM images WHERE path = ? AND stamp = ?"
+                item.digest, item.aspect = known.execute(query, (os.fsencode(item.path), stamp)).fetchone() or ("", 1)
+    except sqlite3.DatabaseError:
+        memo.unlink(missing_ok=True)
+    fresh = [(item, stamp) for item, stamp in zip(items, stamps) if not item.digest]
+    with progress("checking images", len(fresh)) as advance:
+        for (item, _), reason in zip(fresh, map_ahead(_inspect, (item for item, _ in fresh), workers)):
+            if reason:
+                unreadable[item.path] = reason
+                note_unreadable(item.path, unreadable, len(items))
+            advance()
+    rows = [(os.fsencode(item.path), stamp, item.digest, item.aspect) for item, stamp in fresh if stamp and item.digest]
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(memo, timeout=60)) as known, known:
+        known.executemany("REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
+    return unreadable
+
+
+def note_unreadable(path: str, unreadable: dict[str, str], total: int) -> None:
+    """Name the file; stop once so many are bad that something larger is wrong. One alone never stops a run."""
+    log.warning("left out %s: %s", path, unreadable[path])
+    if len(unreadable) > max(1, MAX_UNREADABLE * total):
+        listed = some([f"{name} ({reason})" for name, reason in unreadable.items()])
+        raise DistillkitError(f"over {MAX_UNREADABLE:.0%} of the {total} images are unreadable: {listed}")
+
+
+def _stamp(path: str) -> str | None:
+    """Changes with any write, also one that restores the modification time."""
+    with suppress(OSError):
+        stat = os.stat(path)
+        if time.time_ns() - stat.st_ctime_ns > SETTLED_NANOSECONDS:
+            return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+    return None
+
+
+def _inspect(item: Item) -> str | None:
+    try:
+        image = load_image(item.path, at_least=64)
+    except UnreadableImage as error:
+        return error.reason
+    item.digest, item.aspect = file_digest(item.path), image.width / image.height
+    return None
+
+
+def load_item(item: Item, at_least: int) -> Image.Image:
+    """Refuses a file that has changed since it was inspected, whose results would be stored under the old digest."""
+    image = load_image(item.path, at_least)
+    with suppress(OSError):
+        if file_digest(item.path) == item.digest:
+            return image
+    raise UnreadableImage(item.path, "it changed during the run")

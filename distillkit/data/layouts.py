@@ -1,0 +1,110 @@
+"""Users' own layouts: class folders, a manifest, and copies with their ground truth."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+from distillkit.console import log
+from distillkit.data.items import Item
+from distillkit.data.listing import find_images
+from distillkit.data.tables import existing_file, read_table
+from distillkit.errors import DistillkitError, did_you_mean, some
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+ROLES = {"query": "query", "gallery": "gallery"}
+
+
+def read_folders(root: Path, labelled: bool = True) -> list[Item]:
+    """An image's class is the path of its folder, below the split folder if there are such."""
+    start = len(os.path.join(root, ""))
+    places = {path: path[start:].split(os.sep)[:-1] for path in find_images(root)}
+    tops = {parts[0] if parts else "." for parts in places.values()}
+    splits = {SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
+    others = sorted(top for top in tops if top.lower() not in SPLITS)
+    if others and len(splits) < 2:  # one folder called "train" among others is a class
+        items = [Item(path, "/".join(parts) or None) for path, parts in places.items()]
+    else:
+        if others:
+            log.warning("only the train, val and test folders of %s are used, not: %s", root, some(others))
+        items = [
+            Item(path, "/".join(parts[1:]) or None, SPLITS[parts[0].lower()])
+            for path, parts in places.items()
+            if parts and parts[0].lower() in SPLITS
+        ]
+    loose = [item.path for item in items if item.label is None]
+    if labelled and 0 < len(loose) < len(items):
+        raise DistillkitError(
+            f"some images are in class folders and some are not: {some(loose)}. "
+            "Move them, or set data.labelled=false to ignore the folders"
+        )
+    return items
+
+
+def read_manifest(root: Path, labelled: bool = True) -> list[Item]:
+    table = root / "manifest.csv" if root.is_dir() else root
+    folder, items = str(table.parent), []
+    for line, (name, label, split, role) in read_table(table, ("path",), ("label", "split", "role")):
+        try:
+            path = existing_file(name or "", folder)
+            if path is None:
+                raise DistillkitError(f"the image {name!r} does not exist")
+            if label == "" and labelled:
+                raise DistillkitError("the label is empty; fill it in, or set data.labelled=false")
+            label = label and unicodedata.normalize("NFC", label)
+            split = None if split is None else _choose("split", split, SPLITS)
+            items.append(Item(path, label, split, _choose("role", role, ROLES) if role else None))
+        except DistillkitError as error:
+            raise DistillkitError(f"{table}, line {line}: {error}") from None
+    if not items:
+        raise DistillkitError(f"no images in {table}")
+    if labelled and items[0].label is None:
+        log.warning("%s has no `label` column, so its images count as unlabelled", table)
+    return items
+
+
+def _choose(column: str, cell: str, choices: dict[str, str]) -> str:
+    if cell.lower() not in choices:
+        known = ", ".join(dict.fromkeys(choices.values()))
+        raise DistillkitError(f"the {column} {cell!r} is not one of {known}{did_you_mean(cell.lower(), choices)}")
+    return choices[cell.lower()]
+
+
+def read_copies(root: Path) -> list[Item]:
+    """Originals are labelled with their own path, and queries with their source's."""
+    truth = root / "ground_truth.csv"
+    if not truth.exists() and not (root / "queries").is_dir():
+        return [Item(path, path) for path in find_images(root)]
+    references = find_images(root / "references")
+    train = find_images(root / "train") if (root / "train").is_dir() else references
+    return [
+        *(Item(path, path, "train") for path in train),
+        *(Item(path, path, "test", "gallery") for path in references),
+        *_read_queries(root, truth, set(references)),
+    ]
+
+
+def _read_queries(root: Path, truth: Path, references: set[str]) -> list[Item]:
+    queries: dict[str, Item] = {}
+    for line, (name, source_name, edits) in read_table(truth, ("query", "reference"), ("edits",)):
+        path = existing_file(name or "", str(root / "queries"), str(root))
+        source = existing_file(source_name, str(root / "references"), str(root)) if source_name else None
+        if path is None:
+            raise DistillkitError(f"{truth}, line {line}: the query {name!r} is not in {root / 'queries'}")
+        if source_name and source not in references:
+            raise DistillkitError(
+                f"{truth}, line {line}: the reference {source_name!r} is not in {root / 'references'}"
+            )
+        if path in queries and queries[path].label != source:
+            raise DistillkitError(f"{truth}, line {line}: an earlier line gives {name!r} another reference")
+        kinds = tuple(kind.strip().lower() for kind in re.split("[+,;|]", edits or "") if kind.strip())
+        queries[path] = Item(path, source, "test", "query", kinds)
+    if not any(query.label for query in queries.values()):
+        raise DistillkitError(f"{truth} names no query that has a reference")
+    if unlisted := [path for path in find_images(root / "queries") if path not in queries]:
+        log.warning("%d queries are not in %s and are not scored: %s", len(unlisted), truth, some(unlisted))
+    return list(queries.values())

@@ -1,0 +1,70 @@
+"""The published retrieval benchmarks, in the formats in which they are distributed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from distillkit.data.items import Item
+from distillkit.errors import DistillkitError
+
+
+def _locate(root: Path, *names: str) -> Path:
+    """The first of these files in the root, or in the folder that the archive unpacked to."""
+    for pattern in (*names, *(f"*/{name}" for name in names)):
+        for path in sorted(root.glob(pattern)):
+            return path
+    raise DistillkitError(f"{root} has no {' or '.join(names)}" if root.exists() else f"{root} does not exist")
+
+
+def _rows(path: Path, width: int, skip: int = 0) -> Iterator[list[str]]:
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines()[skip:], skip + 1):
+        if cells := line.split():
+            if len(cells) != width:
+                raise DistillkitError(f"{path}, line {number}: expected {width} values, found {len(cells)}")
+            yield cells
+
+
+def _by_class(path: Path, label: int, last_train_class: int) -> Item:
+    return Item(str(path), str(label), "train" if label <= last_train_class else "test")
+
+
+def read_cub(root: Path) -> list[Item]:
+    listing = _locate(root, "images.txt")
+    labels = {image: int(label) for image, label in _rows(_locate(listing.parent, "image_class_labels.txt"), 2)}
+    return [_by_class(listing.parent / "images" / name, labels[image], 100) for image, name in _rows(listing, 2)]
+
+
+def read_cars196(root: Path) -> list[Item]:
+    found = _locate(root, "cars_annos.mat", "cars_train_annos.mat", "devkit/cars_train_annos.mat")
+    if found.name == "cars_annos.mat":
+        return [_by_class(found.parent / str(row["relative_im_path"]), int(row["class"]), 98) for row in _mat(found)]
+    test = _locate(root, "cars_test_annos_withlabels.mat", "devkit/cars_test_annos_withlabels.mat")
+    items = []
+    for annotations, name in ((found, "cars_train"), (test, "cars_test")):
+        folder = _locate(root, f"{name}/{name}", name)
+        items += [_by_class(folder / str(row["fname"]), int(row["class"]), 98) for row in _mat(annotations)]
+    return items
+
+
+def _mat(path: Path) -> Any:
+    from scipy.io import loadmat
+
+    return loadmat(path, squeeze_me=True)["annotations"].reshape(-1)
+
+
+def read_sop(root: Path) -> list[Item]:
+    listings = {split: _locate(root, f"Ebay_{split}.txt") for split in ("train", "test")}
+    return [
+        Item(str(listing.parent / name), label, split)
+        for split, listing in listings.items()
+        for _, label, _, name in _rows(listing, 4, skip=1)
+    ]
+
+
+def read_inshop(root: Path) -> list[Item]:
+    listing = _locate(root, "list_eval_partition.txt", "Eval/list_eval_partition.txt")
+    folder = _locate(root, "Img/img", "img").parent
+    return [
+        Item(str(folder / name), label, "train") if use == "train" else Item(str(folder / name), label, "test", use)
+        for name, label, use in _rows(listing, 3, skip=2)
+    ]

@@ -1,0 +1,32 @@
+"""What one image costs a model."""
+
+from statistics import median
+from timeit import repeat
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from distillkit.models.encoder import Encoder
+from distillkit.models.torch_model import TorchModel
+
+WARM_UP, TIMED = 2, 9
+
+
+def gflops(encoder: Encoder) -> float:
+    """A multiply and an add count as two. Attention is counted only when it runs as plain products."""
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
+        encoder(torch.zeros(1, 3, encoder.size, encoder.size, device=encoder.device))
+    return counter.get_total_flops() / 1e9
+
+
+def measure_cost(encoder: Encoder) -> dict[str, float]:
+    model, pixels = TorchModel(encoder), np.zeros((1, encoder.size, encoder.size, 3), np.uint8)
+    seconds = repeat(lambda: model.embed_pixels(pixels), number=1, repeat=WARM_UP + TIMED)[WARM_UP:]
+    return {
+        "size": encoder.size,
+        "parameters": sum(parameter.numel() for parameter in encoder.parameters()),
+        "gflops": gflops(encoder),
+        "latency_ms": 1000 * median(seconds),
+    }

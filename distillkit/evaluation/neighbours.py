@@ -1,0 +1,68 @@
+"""Nearest neighbours with faiss, and the score that a pair of images gets."""
+
+from functools import cache
+from typing import Any
+
+import faiss
+import numpy as np
+
+from distillkit.evaluation.retrieval import as_matrices
+
+GPU_WORTHWHILE_PAIRS = 10**8
+GPU_MAX_K = 2048
+BACKGROUND_NEIGHBOURS = 3
+BACKGROUND_CANDIDATES = 12
+SAME_IMAGE_COSINE = 0.95
+ROWS_AT_ONCE = 1024
+
+
+@cache
+def _gpu() -> Any:
+    resources = faiss.StandardGpuResources()
+    resources.setTempMemory(256 * 2**20)  # it would take 1.5 GiB from training
+    return resources
+
+
+def nearest(queries: np.ndarray, gallery: np.ndarray, k: int, leave_out_own: bool = False) -> np.ndarray:
+    """Each query's k nearest gallery rows by Euclidean distance, the nearest first."""
+    queries, gallery = as_matrices(queries, gallery)
+    k = min(k + leave_out_own, len(gallery))
+    if len(queries) * len(gallery) > GPU_WORTHWHILE_PAIRS and k <= GPU_MAX_K and faiss.get_num_gpus():
+        places = faiss.knn_gpu(_gpu(), queries, gallery, k, vectorsMemoryLimit=2**30)[1]
+    else:
+        places = faiss.knn(queries, gallery, k)[1]
+    if leave_out_own:
+        own_last = np.argsort(places == np.arange(len(places))[:, None], axis=1, kind="stable")
+        places = np.take_along_axis(places, own_last[:, :-1], 1)
+    return places
+
+
+def pair_scores(queries: np.ndarray, matches: np.ndarray, unit: bool, background: np.ndarray | None) -> np.ndarray:
+    """For (n, dim) and (n, k, dim): the cosine of unit vectors, otherwise minus the distance.
+
+    With a background, a score is less what the query scores on unrelated images, so that one threshold
+    fits all queries. People index their training images, so the match itself never counts as unrelated.
+    """
+
+    def similarity(others: np.ndarray) -> np.ndarray:
+        return np.einsum("nd,nkd->nk", queries, others) if unit else -np.linalg.norm(others - queries[:, None], axis=2)
+
+    scores = similarity(matches)
+    if background is None:
+        return scores
+    near = background[nearest(queries, background, BACKGROUND_CANDIDATES)]
+    lengths = np.linalg.norm(matches, axis=2)[:, :, None] * np.linalg.norm(near, axis=2)[:, None]
+    unrelated = matches @ near.transpose(0, 2, 1) < SAME_IMAGE_COSINE * lengths
+    counted = unrelated & (unrelated.cumsum(2) <= BACKGROUND_NEIGHBOURS)
+    return scores - (counted * similarity(near)[:, None]).sum(2) / np.maximum(counted.sum(2), 1)
+
+
+def best_matches(
+    queries: np.ndarray, gallery: np.ndarray, k: int, unit: bool, background: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scores and gallery rows, (queries, k), the best first."""
+    places = nearest(queries, gallery, k)
+    parts = [slice(start, start + ROWS_AT_ONCE) for start in range(0, len(queries), ROWS_AT_ONCE)]
+    scores = np.concatenate([pair_scores(queries[part], gallery[places[part]], unit, background) for part in parts])
+    order = np.argsort(-scores, axis=1, kind="stable")
+    return np.take_along_axis(scores, order, 1), np.take_along_axis(places, order, 1)

@@ -1,0 +1,1 @@
+"""Run, check, evaluate, compare and tune."""

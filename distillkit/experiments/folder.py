@@ -1,0 +1,47 @@
+"""A run folder: whose it is, and which run it holds."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from distillkit.errors import DistillkitError
+from distillkit.files import parse_versioned, remove, write_json
+from distillkit.training.checkpoint import CHECKPOINT
+from distillkit.training.trainer import LOG
+
+RUN_FORMAT = 1
+MARKER, RECIPE, METRICS, REPORT, EVALUATIONS = "run.json", "recipe.yaml", "metrics.json", "report.html", "evaluations"
+MODELS = ("teacher", "student", "untrained")
+
+
+class DifferentRun(DistillkitError):
+    """The folder holds a run of another recipe, other data, other plugin code or other starting weights."""
+
+
+def read_identity(folder: Path) -> dict[str, Any]:
+    if not (folder / MARKER).is_file():
+        raise DistillkitError(f"{folder} is not a run folder: it has no {MARKER}")
+    return parse_versioned((folder / MARKER).read_bytes(), RUN_FORMAT, folder / MARKER)["identity"]
+
+
+def adopt(folder: Path, identity: dict[str, Any], overwrite: bool) -> None:
+    """Make a claimed folder this run's. What it holds stays if it is the same run, so that it can resume."""
+    if (folder / MARKER).exists():
+        changes = list(differences(read_identity(folder), identity))
+        if not changes:
+            return
+        if not overwrite:
+            advice = "Choose another --out, or pass --overwrite to discard that run"
+            raise DifferentRun("\n  ".join([f"{folder} holds a different run:", *changes]) + f"\n{advice}")
+    # The results go first, so that a kill in between never leaves them under the new identity.
+    remove(*(folder / name for name in (METRICS, CHECKPOINT, LOG, REPORT, EVALUATIONS, *MODELS)))
+    write_json(folder / MARKER, {"format": RUN_FORMAT, "identity": identity})
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+    elif old != new:
+        yield f"{key}: {json.dumps(old)} -> {json.dumps(new)}"

@@ -1,0 +1,1 @@
+"""Encoders, saved models, and their ONNX export and runtime."""

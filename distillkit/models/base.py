@@ -1,0 +1,73 @@
+"""What a model offers, whichever runtime is behind it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from distillkit.console import progress
+from distillkit.data.images import ImageLike, load_image, map_ahead
+from distillkit.errors import DistillkitError, UnreadableImage
+from distillkit.models.spec import ModelSpec
+
+CPU_BATCH_PIXELS = 8 * 224 * 224  # more would push a layer's maps out of the processor's cache
+
+
+def cpu_batch(size: int) -> int:
+    return max(1, CPU_BATCH_PIXELS // size**2)
+
+
+class Model(ABC):
+    spec: ModelSpec
+    batch: int
+    background: np.ndarray | None  # embeddings of training images, for score normalisation
+
+    @abstractmethod
+    def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """(n, size, size, 3) uint8 -> (n, dim) float32."""
+
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """Paths or PIL images -> float32 array (n, dim)."""
+
+        def refuse(_: int, error: UnreadableImage) -> None:
+            raise error
+
+        single = isinstance(images, str | os.PathLike | Image.Image)
+        return self.embed_readable([images] if single else list(images), refuse)  # type: ignore[arg-type]
+
+    def embed_readable(
+        self,
+        images: Sequence[Any],
+        skip: Callable[[int, UnreadableImage], None],
+        load: Callable[[Any, int], Image.Image] = load_image,
+        workers: int | None = None,
+    ) -> np.ndarray:
+        """An unreadable image is reported to `skip`, and its row is NaN."""
+        embeddings = np.full((len(images), self.spec.dim), np.nan, np.float32)
+        prepare = partial(self._prepare, load)
+        if len(images) == 1:  # a lone query gains nothing from threads
+            workers = 0
+        waiting: dict[int, np.ndarray] = {}
+        with progress("embedding", len(images), shown=len(images) > self.batch) as advance:
+            for row, pixels in enumerate(map_ahead(prepare, images, workers, 2 * self.batch)):
+                if isinstance(pixels, UnreadableImage):
+                    skip(row, pixels)
+                else:
+                    waiting[row] = pixels
+                if waiting and (len(waiting) == self.batch or row == len(images) - 1):
+                    embeddings[list(waiting)] = result = self.embed_pixels(np.stack(list(waiting.values())))
+                    if not np.isfinite(result).all():
+                        raise DistillkitError(f"{self.spec.backbone} gives non-finite embeddings; its weights are bad")
+                    advance(len(waiting))
+                    waiting.clear()
+        return embeddings
+
+    def _prepare(self, load: Callable[[Any, int], Image.Image], image: Any) -> np.ndarray | UnreadableImage:
+        try:
+            return self.spec.preprocessing.pixels(load(image, self.spec.preprocessing.decode_size))
+        except UnreadableImage as error:
+            return error

@@ -1,0 +1,42 @@
+"""Running an exported model in onnxruntime, without torch."""
+
+import base64
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from distillkit.data.images import cpu_count
+from distillkit.errors import DistillkitError
+from distillkit.models.base import Model, cpu_batch
+from distillkit.models.spec import ModelSpec
+
+INPUT, OUTPUT = "pixels", "embeddings"
+SPEC_KEY, BACKGROUND_KEY = "distillkit", "distillkit.background"
+
+
+def open_session(model: Path | bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or cpu_count()
+    options.log_severity_level = 3
+    # Its threads would otherwise keep spinning after a call, on the cores that decoding and torch need next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+class OnnxModel(Model):
+    def __init__(self, path: Path) -> None:
+        try:
+            self._session = open_session(path)
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise DistillkitError(f"{path} is not a readable ONNX model") from error
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        self.spec = ModelSpec.parse(metadata.get(SPEC_KEY, ""), path)
+        self.batch = cpu_batch(self.spec.preprocessing.size)
+        self.background = None
+        if BACKGROUND_KEY in metadata:
+            values = np.frombuffer(base64.b64decode(metadata[BACKGROUND_KEY]), "<f2")
+            self.background = values.reshape(-1, self.spec.dim).astype(np.float32)
+
+    def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        return self._session.run(None, {INPUT: pixels})[0]

@@ -1,0 +1,51 @@
+"""Closed-form projections, fitted to pooled features. Each returns a linear layer's weight and bias."""
+
+import torch
+from torch import Tensor, nn
+
+from distillkit.models.encoder import Encoder
+
+
+def _covariance(centred: Tensor, shrinkage: float) -> Tensor:
+    covariance = centred.T @ centred / len(centred)
+    return torch.lerp(covariance, covariance.diag().diag(), shrinkage)
+
+
+def principal_components(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Keeps the backbone's geometry, which a random start loses.
+
+    With fewer images than dimensions, the shrunk covariance fills the rest with the liveliest channels.
+    """
+    features = features.double()
+    mean = features.mean(0)
+    components = torch.linalg.eigh(_covariance(features - mean, 0.1)).eigenvectors.T.flip(0)[:dim]
+    # A rotation changes no similarity, and gives every output the same scale, which suits Adam.
+    rotation = nn.init.orthogonal_(torch.empty(dim, len(components), dtype=torch.float64))
+    weight = rotation @ components
+    return weight, -weight @ mean
+
+
+def least_squares(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regression onto the teacher's embeddings."""
+    features, targets = features.double(), targets.double()
+    centred = features - features.mean(0)
+    gram = centred.T @ centred
+    ridge = (gram.diag().mean() + 1e-12) * torch.eye(len(gram))
+    weight = torch.linalg.solve(gram + ridge, centred.T @ targets).T
+    return weight, targets.mean(0) - weight @ features.mean(0)
+
+
+def whitening(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    features = features.double()
+    mean = features.mean(0)
+    variances, directions = torch.linalg.eigh(_covariance(features - mean, 0.1))
+    weight = (directions * (variances + 1e-3 * variances.mean()).rsqrt()).T.flip(0)[:dim]
+    return weight, -weight @ mean
+
+
+def set_projection(encoder: Encoder, weight: Tensor, bias: Tensor) -> None:
+    encoder.projection = nn.Linear(weight.shape[1], weight.shape[0])
+    encoder.projection.load_state_dict({"weight": weight, "bias": bias})
+    encoder.projection.to(encoder.device)
+    encoder.describe(dim=len(weight), projected=True)
+    encoder.enter_own_space()

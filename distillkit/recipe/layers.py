@@ -1,0 +1,179 @@
+"""A recipe is a stack of layers: its ancestors, the file itself, then the overrides."""
+
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from distillkit.errors import DistillkitError, did_you_mean
+from distillkit.files import PathLike
+from distillkit.recipe.text import parse_yaml, read_mapping
+
+Layer = dict[str, Any]
+MAX_ANCESTORS = 32
+PATH_KEYS = ("data.root", "data.gallery_embeddings", "teacher.weights", "student.weights")
+PLUGIN_KEYS = ("teacher.backbone", "student.backbone", "phases.*.losses.*.type")
+
+
+def shipped_recipes() -> dict[str, Path]:
+    folder = Path(str(files("distillkit.recipes")))
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.yaml"))}
+
+
+def find_recipe(source: PathLike, folder: Path = Path()) -> Path:
+    path, shipped = Path(absolute_path(source, folder)), shipped_recipes()
+    if path.is_file():
+        return path
+    if str(source) in shipped:
+        return shipped[str(source)]
+    raise DistillkitError(f"{source} is neither a file nor a shipped recipe{did_you_mean(source, shipped)}")
+
+
+def absolute_path(path: PathLike, folder: Path) -> str:
+    return os.path.abspath(folder / os.path.expanduser(str(path).replace("\\", "/")))
+
+
+def file_layers(source: PathLike, folder: Path = Path()) -> list[Layer]:
+    """The file's ancestors, oldest first, then the file."""
+    layers: list[Layer] = []
+    chain: list[Path] = []
+    parent: Any = source
+    while parent is not None:
+        path = find_recipe(parent, chain[-1].parent if chain else folder)
+        if any(path.samefile(child) for child in chain):
+            raise DistillkitError(f"extends runs in a circle: {' -> '.join(map(str, [*chain, path]))}")
+        if len(chain) > MAX_ANCESTORS:
+            raise DistillkitError(f"{source} extends more than {MAX_ANCESTORS} recipes in a row")
+        chain.append(path)
+        layer = read_mapping(path)
+        parent = layer.pop("extends", None)
+        layers.insert(0, _anchor(layer, path.parent))
+    return layers
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Command-line KEY=VALUE pairs as a mapping of dotted keys."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise DistillkitError(f"{argument!r} is not KEY=VALUE, as in phases.distill.lr=3e-4")
+        is_path = key in PATH_KEYS and text not in ("", "null")
+        overrides[key] = text if is_path else parse_yaml(text, f"the value of {key}")
+    return overrides
+
+
+def override_layer(overrides: Mapping[str, Any], folder: Path = Path()) -> Layer:
+    layer: Layer = {}
+    for dotted, value in overrides.items():
+        node, (*parents, last) = layer, dotted.split(".")
+        for key in parents:
+            if node.setdefault(key, {}) is None or not isinstance(node[key], dict):
+                raise DistillkitError(f"{dotted} conflicts with the value given for {key}")
+            node[key] = dict(node[key])
+            node = node[key]
+        both_mappings = isinstance(value, dict) and isinstance(node.get(last), dict)
+        node[last] = node[last] | value if both_mappings else value
+    return _anchor(layer, folder)
+
+
+def _anchor(value: Any, folder: Path, key: str = "") -> Any:
+    """Make paths absolute while it is still known which file they are relative to."""
+    if isinstance(value, dict):
+        if fnmatchcase(key, "phases.*.losses.*.py:*") and "type" not in value:
+            value = {"type": key.partition(".losses.")[2]} | value
+        return {name: _anchor(item, folder, f"{key}.{name}" if key else name) for name, item in value.items()}
+    if key in PATH_KEYS and isinstance(value, str | os.PathLike):
+        return absolute_path(value, folder)
+    if isinstance(value, str) and ".py:" in value and any(fnmatchcase(key, pattern) for pattern in PLUGIN_KEYS):
+        path, _, name = value.rpartition(":")
+        return f"{absolute_path(path, folder)}:{name}"
+    return value
+
+
+def flatten_layers(layers: list[Layer]) -> Layer:
+    merged: Layer = {}
+    retrain = any(section(layer, "teacher").get("retrain") is True for layer in layers)
+    for layer in layers:
+        teacher = section(layer, "teacher")
+        if not retrain and (teacher.get("weights") or ":" in str(teacher.get("backbone"))):
+            merged = _spare_teacher(merged, layer)
+        merged = _merge(merged, layer, ())
+        _place_phases(merged)
+    if retrain and section(merged, "teacher").get("retrain") is False:  # a later layer took the permission back
+        return flatten_layers([_without_retrain(layer) for layer in layers])
+    return merged
+
+
+def _without_retrain(layer: Layer) -> Layer:
+    teacher = {key: value for key, value in section(layer, "teacher").items() if key != "retrain"}
+    return layer | {"teacher": teacher} if teacher else {key: layer[key] for key in layer if key != "teacher"}
+
+
+def section(layer: Any, key: str) -> Layer:
+    value = layer.get(key) if isinstance(layer, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _spare_teacher(inherited: Layer, layer: Layer) -> Layer:
+    """Drop whatever inherited setting would train or reshape the teacher that this layer brings."""
+    phases = {}
+    for name, phase in section(inherited, "phases").items():
+        learn = phase.get("learn") if isinstance(phase, dict) else None
+        if name in section(layer, "phases") or not isinstance(learn, list) or "teacher" not in learn:
+            phases[name] = phase
+        elif "student" in learn:
+            phases[name] = phase | {"learn": ["student"]}
+    shaping = ("pool", "dim", "size", "normalize")
+    teacher = {key: value for key, value in section(inherited, "teacher").items() if key not in shaping}
+    return inherited | {"teacher": teacher, "phases": phases}
+
+
+def _alternatives(path: tuple[str, ...], key: str, value: Any) -> tuple[str, ...]:
+    """The inherited keys that setting this one clears."""
+    if len(path) == 2 and path[0] == "phases":
+        return {"steps": ("epochs", "epoch_images"), "epochs": ("steps",)}.get(key, ())
+    if path not in (("teacher",), ("student",)):
+        return ()
+    if key == "weights" and not os.path.isfile(str(value)):
+        return "backbone", "pool", "dim", "normalize", "pretrained", "init"
+    return {"backbone": ("init", "weights"), "init": ("backbone", "weights", "pool", "dim")}.get(key, ())
+
+
+def _merge(inherited: Layer, layer: Layer, path: tuple[str, ...]) -> Layer:
+    cleared = {old for key, value in layer.items() if value is not None for old in _alternatives(path, key, value)}
+    merged = {key: value for key, value in inherited.items() if key not in cleared}
+    for key, value in layer.items():
+        if value is None and key in inherited:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            old = section(merged, key)
+            if path[-1:] == ("losses",) and value.get("type", old.get("type", key)) != old.get("type", key):
+                old = {}  # another loss under the same name has other options
+            merged[key] = _merge(old, value, (*path, key))
+        else:
+            merged[key] = value
+    return merged
+
+
+def _place_phases(recipe: Layer) -> None:
+    """Move each phase that says `before: NAME` ahead of that one."""
+    phases = section(recipe, "phases")
+    order = list(phases)
+    for name in phases:
+        if (target := section(phases, name).pop("before", None)) is not None:
+            order.remove(name)
+            if target not in order:
+                raise DistillkitError(
+                    f"phases.{name}.before: no phase is called {target!r}{did_you_mean(target, order)}"
+                )
+            order.insert(order.index(target), name)
+    if phases:
+        recipe["phases"] = {name: phases[name] for name in order}
+
+
+def recipe_name(source: PathLike) -> str:
+    """A shipped recipe's name, or a file's without its folder and suffix."""
+    return Path(source).stem if Path(source).is_file() else str(source)

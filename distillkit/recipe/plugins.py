@@ -1,0 +1,60 @@
+"""Finding users' code by `file.py:Name` or `package.module:Name`."""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from distillkit.errors import DistillkitError, did_you_mean
+from distillkit.files import digest, file_digest
+
+
+def import_object(reference: str) -> Any:
+    """Errors raised by the user's own code pass through with their traceback."""
+    place, _, name = reference.rpartition(":")
+    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    if not hasattr(module, name):
+        raise DistillkitError(f"{place} has no {name!r}{did_you_mean(name, vars(module))}")
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise DistillkitError(f"{name!r} is neither a .py file nor a module name")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise DistillkitError(f"no module {name!r} is installed") from None
+        raise
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise DistillkitError(f"{path} does not exist")
+    source = path.read_bytes()
+    name = f"distillkit_plugin_{digest(path, source)}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        sys.path.append(str(path.parent))  # for the files beside it
+        try:
+            # Compiled afresh: cached bytecode misses an edit that keeps the file's size and second.
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def source_digest(thing: Any) -> str | None:
+    """Identifies the files that define a user's function, or a class and its parents. None for built-ins."""
+    modules = [inspect.getmodule(part) for part in getattr(thing, "__mro__", [thing])]
+    paths = [
+        module.__file__
+        for module in modules
+        if module and module.__name__.partition(".")[0] not in ("distillkit", "torch") and hasattr(module, "__file__")
+    ]
+    return digest([file_digest(path) for path in paths if path and Path(path).is_file()]) if paths else None

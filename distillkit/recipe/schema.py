@@ -1,0 +1,192 @@
+"""What a recipe may say. Losses and view steps check their own options."""
+
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator as validator
+
+Role = Literal["teacher", "student"]
+Pool = Literal["gem", "avg", "max", "native"]
+Options = dict[str, Any]
+FilePath = Annotated[Path, Field(strict=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Data(Strict):
+    layout: Literal["folders", "manifest", "copies", "cub", "cars196", "sop", "inshop", "demo"] = "folders"
+    root: FilePath | None = None
+    labelled: bool = True
+    split_seed: int = 0
+    test_fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    score_on: Literal["test", "val"] = "test"
+    gallery_embeddings: FilePath | None = None
+
+    @validator(mode="after")
+    def _has_root(self) -> Self:
+        if self.root is None and self.layout != "demo":
+            raise ValueError("say where the images are, as in data.root=/path/to/photos")
+        return self
+
+
+class Network(Strict):
+    backbone: str | None = None
+    weights: FilePath | None = None
+    pretrained: bool = True
+    size: Annotated[int, Field(ge=16, le=4096)] | None = None
+    pool: Pool | None = None
+    dim: PositiveInt | Literal["native"] | None = None
+    normalize: bool | None = None
+
+    @property
+    def is_saved_model(self) -> bool:
+        return self.weights is not None and not self.weights.is_file()
+
+    def _check_source(self) -> None:
+        if self.weights and not self.weights.exists():
+            raise ValueError(f"the weights {self.weights} do not exist")
+        if self.is_saved_model and (self.backbone or self.pool or self.dim):
+            raise ValueError("a saved model has its own backbone, pool and dim; remove those keys")
+
+
+class Teacher(Network):
+    retrain: bool = False
+
+    @property
+    def is_brought(self) -> bool:
+        """Whether the user brought this model, whose space their gallery may depend on."""
+        return self.weights is not None or ":" in (self.backbone or "")
+
+    @validator(mode="after")
+    def _has_source(self) -> Self:
+        self._check_source()
+        if not self.backbone and not self.is_saved_model:
+            raise ValueError("give a backbone, or a saved model folder as weights")
+        return self
+
+
+class Student(Network):
+    init: Literal["teacher"] | None = None
+    whiten: PositiveInt | None = None
+    background: NonNegativeInt = 0
+
+    @validator(mode="after")
+    def _has_source(self) -> Self:
+        self._check_source()
+        if self.init and (self.backbone or self.weights):
+            raise ValueError("`init: teacher` and a backbone or weights of its own are alternatives")
+        if not self.backbone and not self.is_saved_model:
+            if self.weights:
+                raise ValueError("a weights file needs its backbone named")
+            self.init = "teacher"
+        return self
+
+
+class Views(Strict):
+    count: PositiveInt = 1
+    coupled: bool = True
+    steps: dict[str, Options] = {"crop": {}, "flip": {}}
+
+
+class Phase(Strict):
+    learn: Annotated[list[Role], Field(min_length=1)]
+    losses: Annotated[dict[str, Options], Field(min_length=1)]
+    views: Views = Views()
+    batch: PositiveInt = 32
+    per_class: PositiveInt | None = None
+    min_class_images: PositiveInt = 2
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    epoch_images: PositiveInt | None = None
+    lr: PositiveFloat = 1e-4
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    weight_decay: NonNegativeFloat = 1e-6
+    table_lr: NonNegativeFloat = 1.0
+    reuse: PositiveInt = 1
+    validations: NonNegativeInt = 0
+
+    @validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs")
+        if self.steps and self.epoch_images:
+            raise ValueError("epoch_images goes with epochs, not with steps")
+        if self.reuse > 1 and "teacher" in self.learn:
+            raise ValueError("reuse needs a frozen teacher: a learning one's stored outputs would be out of date")
+        if len(set(self.learn)) < len(self.learn):
+            raise ValueError("learn names a network twice")
+        return self
+
+
+class Runtime(Strict):
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    teacher_precision: Literal["auto", "int8", "float"] = "auto"
+    compile: Literal["auto"] | bool = "auto"
+    piece: PositiveInt | None = None
+    workers: NonNegativeInt | None = None
+    checkpoint_seconds: NonNegativeFloat = 300
+    log_every: PositiveInt = 10
+    cache_gb: NonNegativeFloat = 20
+
+
+class Range(Strict):
+    low: int | float | None = None
+    high: int | float | None = None
+    log: bool = False
+    choices: Annotated[list[Any], Field(min_length=1)] | None = None
+
+    @validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if self.choices is None:
+            if self.low is None or self.high is None or self.low >= self.high:
+                raise ValueError("give low < high, or choices")
+            if self.log and self.low <= 0:
+                raise ValueError("a log range must start above 0")
+        elif self.low is not None or self.high is not None:
+            raise ValueError("choices and low/high are alternatives")
+        return self
+
+
+class Tune(Strict):
+    trials: PositiveInt = 20
+    ranges: Annotated[dict[str, Range], Field(min_length=1)]
+
+
+class Recipe(Strict):
+    seed: int = 0
+    data: Data
+    teacher: Teacher | None = None
+    student: Student | None = None
+    phases: dict[str, Phase] = {}
+    runtime: Runtime = Runtime()
+    tune: Tune | None = None
+
+    @validator(mode="after")
+    def _networks_fit_phases(self) -> Self:
+        if not self.teacher and (not self.student or self.student.init):
+            raise ValueError("teacher: missing; only a student with its own backbone can do without one")
+        for name, phase in self.phases.items():
+            for role in phase.learn:
+                if getattr(self, role) is None:
+                    raise ValueError(f"phases.{name}.learn: the recipe has no {role}")
+            if self.teacher and "teacher" in phase.learn and self.teacher.is_brought and not self.teacher.retrain:
+                raise ValueError(
+                    f"phases.{name}.learn: training your own teacher changes its space, so galleries that it "
+                    "embedded would no longer match; set teacher.retrain=true if you want that"
+                )
+        return self
+
+    @property
+    def teacher_phases(self) -> list[str]:
+        """The leading phases that nothing about the student can change."""
+        return list(takewhile(lambda name: self.phases[name].learn == ["teacher"], self.phases))
+
+    def as_plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)

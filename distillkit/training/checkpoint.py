@@ -1,0 +1,73 @@
+"""A run's state between two steps."""
+
+import io
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+
+from distillkit.errors import DistillkitError
+from distillkit.files import replacing
+from distillkit.models.encoder import Encoder
+from distillkit.models.saved import restore_encoder, tensors_of
+from distillkit.models.spec import ModelSpec
+
+CHECKPOINT = "checkpoint.pt"
+
+
+@dataclass
+class RunState:
+    networks: dict[str, Encoder] = field(default_factory=dict)  # teacher, student, and the student `untrained`
+    phases: dict[str, dict[str, Any]] = field(default_factory=dict)  # the finished ones' statistics
+    log: list[dict[str, Any]] = field(default_factory=list)
+    current: dict[str, Any] | None = None  # the unfinished phase's loop and clock
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    def write(self, file: IO[bytes]) -> None:
+        networks = {role: (net.spec.model_dump_json(), tensors_of(net)) for role, net in self.networks.items()}
+        try:
+            torch.save(vars(self) | {"networks": networks}, file)
+        except RuntimeError as error:  # closing the archive fails too, and hides why the write did
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            self.write(file)
+
+    @classmethod
+    def load(cls, source: Path | io.BytesIO, device: torch.device) -> "RunState":
+        try:
+            stored = torch.load(source, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise DistillkitError(f"{source} is damaged; delete it to train from the start") from error
+        networks = {
+            role: restore_encoder(ModelSpec.parse(spec, source), tensors, source).place(device)
+            for role, (spec, tensors) in stored["networks"].items()
+        }
+        return cls(**stored | {"networks": networks})
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[str]]:
+    """SIGINT and SIGTERM are noted in the yielded list, for the loop to act on. The same one again acts at once."""
+    received: list[str] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(signal.Signals(number).name)
+        if not dist.is_initialized():  # torchrun repeats the signal that its processes already got
+            signal.signal(number, previous[number])
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous: dict[int, Any] = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

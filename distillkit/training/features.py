@@ -1,0 +1,61 @@
+"""Features of the unaugmented training images: for losses' set-up, and for starting projections."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distillkit.data.items import Item
+from distillkit.losses.base import NetworkInfo
+from distillkit.models.encoder import Encoder
+from distillkit.models.projection import least_squares, principal_components, set_projection, whitening
+from distillkit.recipe.schema import Student
+from distillkit.training.resources import Resources
+
+FOR_A_MEAN, FOR_A_COVARIANCE = 256, 2048
+
+
+def sample_of(items: list[Item], count: int) -> list[Item]:
+    """Digests are as good as random, and do not depend on the seed, so all seeds share the embeddings."""
+    return items if len(items) <= count else sorted(items, key=lambda item: item.digest)[:count]
+
+
+def _readable(*arrays: np.ndarray) -> list[Tensor]:
+    rows = ~np.isnan(sum(array[:, 0] for array in arrays))
+    return [torch.from_numpy(array[rows]) for array in arrays]
+
+
+def start_projection(encoder: Encoder, resources: Resources, aligned_to: Encoder | None = None) -> None:
+    if encoder.spec.space:
+        return
+    only_rotates = encoder.spec.dim >= encoder.pooled_dim and not aligned_to
+    items = sample_of(resources.dataset.train, FOR_A_MEAN if only_rotates else FOR_A_COVARIANCE)
+    features = resources.embedder(encoder.unprojected(), items)
+    if aligned_to:
+        set_projection(encoder, *least_squares(*_readable(features, resources.embedder(aligned_to, items))))
+    else:
+        set_projection(encoder, *principal_components(*_readable(features), encoder.spec.dim))
+
+
+def finish_student(student: Encoder, settings: Student, resources: Resources) -> None:
+    """Whitening and the background for score normalisation, both from training images alone."""
+    train = resources.dataset.train
+    if settings.whiten:
+        features = resources.embedder(student.unprojected(), sample_of(train, 8 * FOR_A_COVARIANCE))
+        set_projection(student, *whitening(*_readable(features), settings.whiten))
+    if settings.background:
+        student.background = _readable(resources.embedder(student, sample_of(train, settings.background)))[0].half()
+
+
+def network_info(encoder: Encoder, stages: bool, resources: Resources) -> NetworkInfo:
+    channels = encoder.stage_channels() if stages else ()
+
+    @cache
+    def columns() -> Sequence[Tensor]:
+        """One pass gives the embeddings and the stages. An image that became unreadable has zeros."""
+        rows = torch.from_numpy(resources.embedder(encoder, resources.dataset.train, stages)).nan_to_num_()
+        return rows.split([encoder.spec.dim, *channels], dim=1)
+
+    return NetworkInfo(encoder.spec.dim, channels, lambda: columns()[0], lambda: list(columns()[1:]))

@@ -1,0 +1,194 @@
+"""The gradient of a whole batch, computed in pieces that fit in memory, on any number of processes.
+
+Per-image losses accumulate piece by piece. For losses that compare images, a first pass gathers every output,
+those losses give the outputs' gradients, and the second pass pushes these through each piece.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from distillkit.console import log
+from distillkit.errors import DistillkitError
+from distillkit.losses.base import Step
+from distillkit.models.encoder import Encoder, Output
+from distillkit.training.batches import Batch
+from distillkit.training.memory import plan_pieces
+from distillkit.training.objective import Objective
+from distillkit.training.resources import Resources
+from distillkit.training.targets import FrozenTeacher, cut_up
+
+T = TypeVar("T")
+Outputs = dict[str, Output]
+
+
+class Gradients:
+    def __init__(
+        self,
+        learners: dict[str, Encoder],
+        teacher: FrozenTeacher | None,
+        objective: Objective,
+        resources: Resources,
+        views: int,
+        compiled: bool,
+    ) -> None:
+        self.learners, self.teacher, self.objective, self.resources = learners, teacher, objective, resources
+        self.stages = objective.needs("stages")
+        self.piece, self.images_in_memory = plan_pieces(list(learners.values()), views, resources)
+        self.calls: dict[str, Any] = {role: torch.compile(net) if compiled else net for role, net in learners.items()}
+        modules = (*learners.values(), objective.modules)
+        self.parameters = [
+            parameter for module in modules for parameter in module.parameters() if parameter.requires_grad
+        ]
+        self._targets: Output | None = None
+        self._graphs: dict[range, Outputs] = {}  # first-pass outputs that still have their graph
+
+    def compute(self, batch: Batch, index: int) -> tuple[dict[str, Tensor], Step | None]:
+        """Set every parameter's `grad`. Returns the loss terms, and the detached batch if `after_step` wants it."""
+        objective, terms, whole, everything = self.objective, {}, None, range(len(batch.ids))
+        if self.teacher and not self.stages:
+            teacher = self.teacher
+            self._targets = self._shrinking(lambda: teacher.targets(batch))
+        self._reset({})
+        if objective.whole_batch:
+            whole = self._join(self._shrinking(lambda: self._first_pass(batch)), batch)
+            whole |= {role: whole[role].apply(torch.Tensor.requires_grad_) for role in self.learners}
+            total, terms = objective.evaluate(objective.whole_batch, self._step(whole, batch, everything, index))
+            if total.requires_grad:
+                total.backward()
+            terms["loss"] = total.detach()
+        # Every process has all of these losses' own gradients, and the processes' gradients are summed.
+        earlier = {p: p.grad / self.resources.team.size for p in self.parameters if p.grad is not None}
+        sums, pieces = self._shrinking(lambda: self._second_pass(batch, index, whole, earlier))
+        self._add_up(sums)
+        terms |= {name: terms.get(name, 0) + value for name, value in sums.items()}
+        if not objective.stateful:
+            return terms, None
+        outputs = {role: output.apply(Tensor.detach) for role, output in (whole or self._join(pieces, batch)).items()}
+        return terms, self._step(outputs, batch, everything, index)
+
+    def _first_pass(self, batch: Batch) -> list[Outputs]:
+        keep, pieces = len(batch.rows) <= self.images_in_memory, []
+        for rows in cut_up(batch.rows, self.piece):
+            with torch.set_grad_enabled(keep):
+                outputs = self._forward(batch, rows)
+            if keep:
+                self._graphs[rows] = outputs
+            pieces.append(self._for_whole_batch(outputs))
+        return pieces
+
+    def _second_pass(
+        self, batch: Batch, index: int, whole: Outputs | None, earlier: dict[Tensor, Tensor]
+    ) -> tuple[dict[str, Tensor], list[Outputs]]:
+        self._reset(earlier)
+        sums: dict[str, Tensor] = {}
+        pieces = []
+        for rows in cut_up(batch.rows, self.piece):
+            outputs = self._graphs.pop(rows, None) or self._forward(batch, rows)
+            roots: list[tuple[Tensor, Tensor | None]] = []
+            if whole:
+                roots += [
+                    (tensor, leaf.grad[rows.start : rows.stop])
+                    for role in self.learners
+                    for tensor, leaf in zip(outputs[role].tensors, whole[role].tensors)
+                    if leaf.grad is not None
+                ]
+            elif self.objective.stateful:
+                pieces.append(self._for_whole_batch(outputs))
+            if self.objective.per_image:
+                share = len(rows) / len(batch.ids)
+                total, terms = self.objective.evaluate(
+                    self.objective.per_image, self._step(outputs, batch, rows, index)
+                )
+                roots += [(total * share, None)] if total.requires_grad else []
+                for name, term in (terms | {"loss": total.detach()}).items():
+                    sums[name] = sums.get(name, 0) + term * share
+            if roots:
+                torch.autograd.backward(*zip(*roots))
+        return sums, pieces
+
+    def _forward(self, batch: Batch, rows: range) -> Outputs:
+        rendered: dict[object, Tensor] = {}
+
+        def images(role: str, network: Encoder) -> Tensor:
+            preprocessing = network.spec.preprocessing
+            alike = id(batch.views[role]), preprocessing.size, preprocessing.crop_fraction
+            if alike not in rendered:
+                rendered[alike] = batch.render(role, rows, preprocessing)
+            return rendered[alike]
+
+        outputs = {}
+        for role, network in self.learners.items():
+            views = images(role, network)
+            with self.resources.autocast():
+                outputs[role] = self.calls[role](views, self.stages)
+        if self.teacher and self.stages:
+            outputs["teacher"] = self.teacher.with_stages(images("teacher", self.teacher.exact))
+        outputs = {
+            role: out.apply(lambda tensor: tensor.unflatten(0, (len(rows), -1))) for role, out in outputs.items()
+        }
+        if self._targets:
+            first = rows.start - batch.rows.start
+            outputs["teacher"] = self._targets.apply(lambda tensor: tensor[first : first + len(rows)])
+        return outputs
+
+    def _for_whole_batch(self, outputs: Outputs) -> Outputs:
+        """Feature maps are large, so they outlive their piece only for a loss that reads them."""
+        maps = self.objective.needs("stages", self.objective.whole_batch + self.objective.stateful)
+        return {role: (out if maps else replace(out, maps=())).apply(Tensor.detach) for role, out in outputs.items()}
+
+    def _join(self, pieces: list[Outputs], batch: Batch) -> Outputs:
+        own = {role: Output.concatenate([piece[role] for piece in pieces]) for role in pieces[0]}
+        return {
+            role: out.apply(lambda rows: self.resources.team.join(rows, len(batch.ids))) for role, out in own.items()
+        }
+
+    def _step(self, outputs: Outputs, batch: Batch, rows: range, index: int) -> Step:
+        part, labels = slice(rows.start, rows.stop), self.resources.dataset.labels
+
+        def on_device(values: Any) -> Tensor:
+            return torch.from_numpy(values[part]).to(self.resources.device, non_blocking=True)
+
+        drawn = batch.views["student" if "student" in self.learners else "teacher"]
+        views = {name: {key: on_device(values) for key, values in params.items()} for name, params in drawn.items()}
+        batch_labels = None if labels is None else torch.from_numpy(labels[batch.ids])
+        return Step(outputs, tuple(self.learners), index, on_device(batch.ids), views, part, batch_labels)
+
+    def _reset(self, gradients: dict[Tensor, Tensor]) -> None:
+        for parameter in self.parameters:
+            parameter.grad = gradients[parameter].clone() if parameter in gradients else None
+
+    def _add_up(self, sums: dict[str, Tensor]) -> None:
+        """Sum the gradients and the terms over the processes."""
+        team = self.resources.team
+        if team.size == 1:
+            return
+        found = [
+            p.grad if p.grad is None else p.grad.coalesce().cpu() if p.grad.is_sparse else True for p in self.parameters
+        ]
+        dense = []
+        for parameter, everyone in zip(self.parameters, zip(*team.share(found))):
+            if sparse := [gradient for gradient in everyone if isinstance(gradient, Tensor)]:
+                parameter.grad = sum(sparse[1:], sparse[0]).to(parameter.device)
+            elif any(everyone):
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                dense.append(parameter.grad)
+        team.add_up([*dense, *sums.values()])
+
+    def _shrinking(self, work: Callable[[], T]) -> T:
+        """Try again with smaller pieces when memory runs out. The work must not talk to other processes."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.piece == 1 and not self.images_in_memory and (not self.teacher or self.teacher.at_once == 1):
+                    raise DistillkitError("out of memory on a single image; lower views.count or the sizes") from None
+            self._graphs.clear()
+            self.piece, self.images_in_memory = max(1, self.piece // 2), 0
+            if self.teacher:
+                self.teacher.at_once = max(1, self.teacher.at_once // 2)
+            torch.cuda.empty_cache()
+            log.warning("out of memory; going on with %d images at a time", self.piece)

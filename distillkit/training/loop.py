@@ -1,0 +1,168 @@
+"""The one training loop. It knows no method by name."""
+
+import math
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distillkit.errors import DistillkitError
+from distillkit.evaluation.protocols import Scorer
+from distillkit.files import seed_from
+from distillkit.losses.base import Context
+from distillkit.models.encoder import Encoder
+from distillkit.training.batches import Batch, Batches
+from distillkit.training.features import network_info
+from distillkit.training.gradients import Gradients
+from distillkit.training.objective import Objective
+from distillkit.training.resources import Resources
+from distillkit.training.targets import FrozenTeacher
+
+COMPILE_REPAYS_VIEWS = 1_000_000
+FIRST_RATE, LAST_RATE = 0.1, 1e-4  # as shares of the peak
+
+
+def one_cycle(step: int, steps: int, warmup: float) -> float:
+    """The learning rate as a share of its peak: half a cosine up, and half a cosine down."""
+    peak = warmup * steps
+    low, distance = (FIRST_RATE, 1 - step / peak) if step < peak else (LAST_RATE, (step - peak) / (steps - peak))
+    return low + (1 - low) * (1 + math.cos(math.pi * distance)) / 2
+
+
+class PhaseLoop:
+    def __init__(self, name: str, networks: dict[str, Encoder], resources: Resources) -> None:
+        self.name, self.networks, self.resources = name, networks, resources
+        self.phase = phase = resources.recipe.phases[name]
+        self.seed = seed_from(resources.recipe.seed, name)
+        torch.manual_seed(self.seed)
+        self.objective = objective = Objective(phase.losses, f"phases.{name}.losses")
+        self.learners: dict[str, Encoder] = {role: networks[role] for role in sorted(phase.learn)}
+        frozen = networks.get("teacher") if objective.reads_teacher and "teacher" not in phase.learn else None
+        present = self.learners | ({"teacher": frozen} if frozen else {})
+        largest = max(network.size for network in present.values())
+        self.batches = Batches(phase, resources, self.seed, objective.needs("labels"), largest)
+        self.step, self.steps, self.views = 0, self.batches.steps, 0
+        self._set_up_losses(present)
+        self.teacher = frozen and FrozenTeacher(frozen, self.batches, resources)
+        wish = resources.runtime.compile
+        repays = resources.device.type == "cuda" and self.steps * phase.batch * phase.views.count > COMPILE_REPAYS_VIEWS
+        compiled = repays if wish == "auto" else wish
+        self.gradients = Gradients(self.learners, self.teacher, objective, resources, phase.views.count, compiled)
+        self.optimiser = self._optimiser()
+        self.terms: dict[str, Tensor] = {}
+        self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
+        self.best: dict[str, Any] = {}
+
+    def _set_up_losses(self, present: dict[str, Encoder]) -> None:
+        resources, labels = self.resources, self.resources.dataset.labels
+        context = Context(
+            {
+                role: network_info(network, self.objective.needs("stages"), resources)
+                for role, network in present.items()
+            },
+            tuple(self.learners),
+            images=len(resources.dataset.train),
+            classes=0 if labels is None else int(labels.max()) + 1,
+            labels=None if labels is None else torch.from_numpy(labels),
+            views=self.phase.views.count,
+            steps=self.steps,
+        )
+        for loss in self.objective.losses.values():
+            loss.setup(context)
+        self.objective.modules.to(resources.device)
+        resources.team.copy_from_leader([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
+
+    def _optimiser(self) -> torch.optim.Optimizer:
+        parameters = self.gradients.parameters
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 0], "weight_decay": self.phase.weight_decay},
+            {"params": [p for p in parameters if p.ndim == 0], "weight_decay": 0},  # GeM's exponent
+        ]
+        return torch.optim.AdamW(groups, fused=True)
+
+    def run(self) -> Iterator[None]:
+        """Yields after each step, when the state is whole and can be saved."""
+        validates = self.phase.validations if self.resources.val else 0
+        if validates and self.step == 0:
+            self.validate()
+        for batch in self.batches.from_step(self.step):
+            if batch:
+                self._train_on(batch)
+            self.step += 1
+            if self.step * validates // self.steps > (self.step - 1) * validates // self.steps:
+                self.validate()
+            yield
+        for role, weights in self.best.get("weights", {}).items():
+            self.learners[role].load_state_dict(weights)
+
+    def _train_on(self, batch: Batch) -> None:
+        torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
+        terms, whole_step = self.gradients.compute(batch, self.step)
+        learning = [parameter for parameter in self.gradients.parameters if parameter.grad is not None]
+        if not learning:
+            raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
+        # Tables with sparse gradients take plain steps: Adam's cost and memory would grow with their rows.
+        tables = {p: p.grad.coalesce() for p in learning if p.grad is not None and p.grad.is_sparse}
+        gradients = [tables[p].values() if p in tables else p.grad for p in learning]
+        self.terms = terms | {"grad_norm": torch.nn.utils.get_total_norm(gradients)}  # type: ignore[arg-type]
+        self._watch_for_faults()
+        rate = one_cycle(self.step, self.steps, self.phase.warmup)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.phase.lr * rate
+        with torch.no_grad():
+            for table, gradient in tables.items():
+                table.index_add_(0, gradient.indices()[0], gradient.values(), alpha=-self.phase.table_lr * rate)
+                table.grad = None
+            self.optimiser.step()
+            for name in self.objective.stateful if whole_step else ():
+                self.objective.losses[name].after_step(whole_step)  # type: ignore[arg-type]
+        self.views += len(batch.ids) * self.phase.views.count
+
+    def _watch_for_faults(self) -> None:
+        """Keeps the evidence on the device, so that no step waits for a GPU."""
+        values = torch.stack([torch.full_like(self.terms["grad_norm"], self.step + 1), *self.terms.values()])
+        if self._fault is not None and self._fault.shape == values.shape:
+            values = torch.where(self._fault.isfinite().all(), values, self._fault)
+        self._fault = values
+        if values.device.type == "cpu":
+            self.read_terms()
+
+    def read_terms(self) -> dict[str, float]:
+        """The last step's terms. Raises if any step's were not finite."""
+        if self._fault is None:
+            return {}
+        step, *values = self._fault.tolist()
+        terms = dict(zip(self.terms, values))
+        if bad := [f"{name} = {value}" for name, value in terms.items() if not math.isfinite(value)]:
+            raise DistillkitError(
+                f"non-finite loss in the phase {self.name}, step {step:.0f}: {', '.join(bad)}. "
+                "Lower the learning rate or check the loss; the last checkpoint is untouched"
+            )
+        return terms
+
+    def validate(self) -> None:
+        """Remember the weights if they are the best so far on the validation images."""
+        assert self.resources.val
+        self.read_terms()
+        score = self.score(self.resources.val)
+        if not self.best or score >= self.best["score"]:
+            weights = {role: deepcopy(network.state_dict()) for role, network in self.learners.items()}
+            self.best = {"score": score, "step": self.step, "weights": weights}
+
+    def score(self, scorer: Scorer) -> float:
+        teacher = self.networks.get("teacher")
+        query_model = self.learners.get("student") or self.learners["teacher"]
+        gallery_model = teacher if teacher and self.objective.aligns else query_model
+        return float(scorer.score(query_model, gallery_model, teacher)[scorer.headline])
+
+    def state(self) -> dict[str, Any]:
+        losses, optimiser = self.objective.modules.state_dict(), self.optimiser.state_dict()
+        return {"step": self.step, "views": self.views, "best": self.best, "losses": losses, "optimiser": optimiser}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.step, self.views, self.best = state["step"], state["views"], state["best"]
+        self.objective.load_state(state["losses"])
+        self.objective.modules.to(self.resources.device)
+        self.optimiser.load_state_dict(state["optimiser"])

@@ -1,0 +1,60 @@
+"""A phase's weighted losses."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distillkit.errors import DistillkitError
+from distillkit.losses.base import Loss, Step
+from distillkit.losses.registry import build_loss
+from distillkit.recipe.schema import Options
+from distillkit.recipe.validation import Problems
+
+
+class Objective:
+    def __init__(self, entries: dict[str, Options], key: str) -> None:
+        problems = Problems()
+        built = {name: problems.attempt(build_loss, name, entry, f"{key}.{name}") for name, entry in entries.items()}
+        problems.raise_any()
+        self.losses = {name: pair[0] for name, pair in built.items() if pair}
+        self.weights = {name: pair[1] for name, pair in built.items() if pair}
+        self.modules = nn.ModuleList(self.losses.values())
+        self.per_image = [name for name, loss in self.losses.items() if loss.per_image]
+        self.whole_batch = [name for name, loss in self.losses.items() if not loss.per_image]
+        self.stateful = [name for name, loss in self.losses.items() if type(loss).after_step is not Loss.after_step]
+        self.aligns = any(loss.aligns and self.weights[name] for name, loss in self.losses.items())
+        self.reads_teacher = any(loss.reads_teacher for loss in self.losses.values())
+
+    def needs(self, need: str, names: Iterable[str] | None = None) -> bool:
+        return any(need in self.losses[name].needs for name in (self.losses if names is None else names))
+
+    def evaluate(self, names: list[str], step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weighted total of these losses, and their detached terms before weighting."""
+        weighted, terms = [], {}
+        for name in names:
+            result = self.losses[name](step)
+            parts = (
+                {f"{name}.{part}": term for part, term in result.items()}
+                if isinstance(result, dict)
+                else {name: result}
+            )
+            for part, term in parts.items():
+                if not isinstance(term, Tensor) or term.numel() != 1:
+                    found = (
+                        f"a tensor of shape {tuple(term.shape)}" if isinstance(term, Tensor) else type(term).__name__
+                    )
+                    raise DistillkitError(f"the loss {part} must return a scalar tensor or a dict of them, not {found}")
+                weighted.append(self.weights[name] * term.reshape(()))
+                terms[part] = term.detach().reshape(())
+        return torch.stack(weighted).sum(), terms
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        # A queue may have grown, or been started, since `setup`.
+        for prefix, module in self.modules.named_modules():
+            for name, buffer in module._buffers.items():
+                saved = state.get(f"{prefix}.{name}")
+                if saved is not None and (buffer is None or buffer.shape != saved.shape):
+                    module._buffers[name] = torch.empty_like(saved)
+        self.modules.load_state_dict(state)

@@ -1,0 +1,33 @@
+"""What every part of a run works with."""
+
+from functools import cached_property
+
+import torch
+
+from distillkit.cache import Cache
+from distillkit.data.items import Dataset
+from distillkit.evaluation.embedder import Embedder
+from distillkit.evaluation.protocols import Scorer
+from distillkit.models.device import uses_bf16
+from distillkit.recipe.schema import Recipe
+from distillkit.team import Team
+
+
+class Resources:
+    def __init__(self, recipe: Recipe, dataset: Dataset, team: Team) -> None:
+        self.recipe, self.runtime, self.dataset, self.team = recipe, recipe.runtime, dataset, team
+        self.device = team.device
+        self.bf16 = uses_bf16(self.device, self.runtime.precision)
+        self.cache = Cache(self.runtime.cache_gb)
+        self.embedder = Embedder(dataset, team, self.cache, self.runtime.workers)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    @cached_property
+    def test(self) -> Scorer:
+        return Scorer(self.dataset.test, self.embedder, self.recipe.data.split_seed)
+
+    @cached_property
+    def val(self) -> Scorer | None:
+        return self.dataset.val and Scorer(self.dataset.val, self.embedder, self.recipe.data.split_seed)

@@ -1,0 +1,156 @@
+"""Taking a run through its phases: starting the networks, logging, checkpoints and resuming."""
+
+import io
+import json
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from distillkit.console import log, progress
+from distillkit.data.items import short_digests
+from distillkit.errors import Interrupted
+from distillkit.files import seed_from, write_text
+from distillkit.models.build import copy_of_teacher
+from distillkit.models.encoder import Encoder
+from distillkit.training.checkpoint import CHECKPOINT, RunState, deferred_signals
+from distillkit.training.features import start_projection
+from distillkit.training.loop import PhaseLoop
+from distillkit.training.objective import Objective
+from distillkit.training.resources import Resources
+
+LOG = "log.jsonl"
+Watcher = Callable[[PhaseLoop], None]
+
+
+class Trainer:
+    def __init__(self, resources: Resources, fresh: dict[str, Encoder], folder: Path, watch: Watcher | None) -> None:
+        self.resources, self.recipe, self.team = resources, resources.recipe, resources.team
+        self.fresh, self.folder, self.watch = fresh, folder, watch
+        self.state = RunState()
+        self._signals: list[str] = []
+        self._saved_at = perf_counter()
+
+    def train(self, teacher_key: str | None = None) -> RunState:
+        """With `teacher_key`, the leading teacher-only phases are shared through the cache."""
+        resumed = (self.folder / CHECKPOINT).exists()
+        if resumed:
+            self.state = RunState.load(self.folder / CHECKPOINT, self.resources.device)
+            self.resources.dataset.unreadable |= self.state.unreadable
+        self.state.unreadable = self.resources.dataset.unreadable
+        if resumed:
+            self._note_resume()
+        self._rewrite_log()
+        if teacher_key and not resumed and self.recipe.teacher_phases:
+            self._share_teacher(teacher_key)
+        for name in self.recipe.phases:
+            self._train_phase(name)
+        self._start_networks(student=True, aligned=False)
+        return self.state
+
+    def _note_resume(self) -> None:
+        phase = next((name for name in self.recipe.phases if name not in self.state.phases), None)
+        step = self.state.current["loop"]["step"] if self.state.current else 0
+        if phase is None and self.state.phases:  # only the evaluation is left
+            phase = list(self.state.phases)[-1]
+            step = self.state.phases[phase]["steps"]
+        log.info("resuming the phase %s at step %d", phase, step)
+        self.state.log.append({"phase": phase, "step": step, "resumed_at": step})
+
+    def _share_teacher(self, key: str) -> None:
+        def train() -> np.ndarray:
+            for name in self.recipe.teacher_phases:
+                self._train_phase(name)
+            self.state.write(file := io.BytesIO())
+            return np.frombuffer(file.getbuffer(), np.uint8)
+
+        with self.resources.cache.lock(key):
+            stored, saved_seconds = self.resources.cache.fetch(key, train)
+        if saved_seconds:
+            self.state = RunState.load(io.BytesIO(stored.data), self.resources.device)
+            self.state.unreadable = self.resources.dataset.unreadable
+            for phase in self.state.phases.values():
+                phase.update(seconds=0.0, cached_seconds=phase["seconds"] + phase["cached_seconds"])
+            self._rewrite_log()
+
+    def _start_networks(self, student: bool, aligned: bool) -> None:
+        networks, settings = self.state.networks, self.recipe.student
+        if "teacher" in self.fresh and "teacher" not in networks:
+            torch.manual_seed(seed_from(self.recipe.seed, "teacher's projection"))
+            start_projection(networks.setdefault("teacher", self.fresh["teacher"]), self.resources)
+        if student and settings and "student" not in networks:
+            torch.manual_seed(seed_from(self.recipe.seed, "student's projection"))
+            networks["student"] = (
+                copy_of_teacher(networks["teacher"], settings) if settings.init else self.fresh["student"]
+            )
+            start_projection(networks["student"], self.resources, networks["teacher"] if aligned else None)
+            networks["untrained"] = deepcopy(networks["student"])
+
+    def _train_phase(self, name: str) -> None:
+        state, phase, embedder = self.state, self.recipe.phases[name], self.resources.embedder
+        if name in state.phases:
+            return
+        earlier = state.current["clock"] if state.current else {"seconds": 0.0, "cached_seconds": 0.0}
+        started, saved_before = perf_counter() - earlier["seconds"], embedder.saved_seconds - earlier["cached_seconds"]
+
+        def clock() -> dict[str, float]:
+            return {"seconds": perf_counter() - started, "cached_seconds": embedder.saved_seconds - saved_before}
+
+        self._start_networks("student" in phase.learn, Objective(phase.losses, name).aligns)
+        loop = PhaseLoop(name, state.networks, self.resources)
+        if state.current:
+            loop.load_state(state.current["loop"])
+        log.info("phase %s: %d steps of %d images x %d views", name, loop.steps, phase.batch, phase.views.count)
+        with deferred_signals() as self._signals, progress(name, loop.steps, loop.step) as advance:
+            note = ""
+            for _ in loop.run():
+                if loop.step in (1, loop.steps) or loop.step % self.resources.runtime.log_every == 0:
+                    terms, seconds = loop.read_terms(), clock()["seconds"]
+                    self._log({"phase": name, "step": loop.step, **terms, "seconds": round(seconds, 3)})
+                    note = f"loss {terms.get('loss', 0):.4g}, {loop.views / seconds:.0f} views/s"
+                advance(1, note)
+                if self.watch:
+                    self.watch(loop)
+                due = perf_counter() - self._saved_at >= self.resources.runtime.checkpoint_seconds
+                if any(self.team.share(due or bool(self._signals))) and loop.step < loop.steps:
+                    loop.read_terms()
+                    state.current = {"loop": loop.state(), "clock": clock()}
+                    self._checkpoint()
+            state.current, state.phases[name] = None, self._conclude(loop) | clock()
+            self._checkpoint()
+
+    def _conclude(self, loop: PhaseLoop) -> dict[str, Any]:
+        """Training puts a network in a new space, unless a loss pulled it into the teacher's."""
+        trained_on = torch.from_numpy(short_digests(self.resources.dataset.train))
+        for network in loop.learners.values():
+            network.enter_own_space()
+            network.background = None
+            network.trained_on = torch.cat([network.trained_on, trained_on]).unique()
+        if loop.objective.aligns:
+            loop.learners["student"].describe(space=loop.networks["teacher"].spec.space)
+        statistics: dict[str, Any] = {"steps": loop.steps, "views": loop.views}
+        if loop.best:
+            statistics |= {"kept_step": loop.best["step"], "validation": loop.best["score"]}
+        return statistics
+
+    def _checkpoint(self) -> None:
+        self.team.by_leader(lambda: self.state.save(self.folder / CHECKPOINT))
+        self._saved_at = perf_counter()
+        if received := [name for names in self.team.share(self._signals) for name in names]:
+            raise Interrupted(f"stopped by {received[0]} after writing a checkpoint; the same command resumes")
+
+    def _log(self, line: dict[str, Any]) -> None:
+        self.state.log.append(line)
+        if self.team.leads:
+            with (self.folder / LOG).open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def _rewrite_log(self) -> None:
+        """Drops the lines of steps that were lost after the checkpoint."""
+        self.team.by_leader(
+            lambda: write_text(self.folder / LOG, "".join(json.dumps(x) + "\n" for x in self.state.log))
+        )

@@ -1,0 +1,1 @@
+"""Augmented views: parameters are drawn once, then rendered at any size."""

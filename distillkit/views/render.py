@@ -1,0 +1,82 @@
+"""Drawn parameters and decoded images to pixels, at any size, on the images' device."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from distillkit.data.inspection import load_item
+from distillkit.data.items import Item
+from distillkit.models.spec import Preprocessing
+from distillkit.views.geometry import Crop, cut
+from distillkit.views.plan import ViewPlan, Views
+from distillkit.views.step import ViewStep
+
+CPU_SLICE_PIXELS = 4 * 224 * 224  # a step's temporaries then stay in the processor's cache
+SOURCE_SIZES = 3  # a crop of a third of each side is still as sharp as an evaluation image
+
+
+def load_source(item: Item, size: int) -> Tensor:
+    """(3, height, width) uint8, with enough pixels for views of this size."""
+    image = load_item(item, SOURCE_SIZES * size)
+    if (factor := min(image.size) // (SOURCE_SIZES * size)) > 1:
+        image = image.reduce(factor)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def rows_needed(plan: ViewPlan, rows: range, count: int) -> list[int]:
+    """The batch positions that rendering these rows reads: the rows, then their partners."""
+    return [row % count for row in range(rows.start, min(rows.stop + plan.partners, rows.start + count))]
+
+
+def render(
+    plan: ViewPlan, views: Views, sources: Mapping[int, Tensor], rows: range, count: int, preprocessing: Preprocessing
+) -> Tensor:
+    """(rows, views, 3, size, size) from 0 to 1, for these rows of a batch of `count` images."""
+    needed, size = rows_needed(plan, rows, count), preprocessing.size
+    drawn = {
+        name: {key: values[needed].reshape(-1, *values.shape[2:]) for key, values in params.items()}
+        for name, params in views.items()
+    }
+    steps = dict(plan.steps)
+    first = next(iter(steps), None)
+    # A leading crop reads the full-resolution source. Otherwise a view starts as the evaluation would see it.
+    crop = drawn[first] if first and isinstance(steps[first], Crop) and steps.pop(first) else None
+    canvas = torch.empty(len(needed) * plan.count, 3, size, size, device=sources[rows.start].device)
+    for index in range(len(canvas)):
+        source = sources[needed[index // plan.count]]
+        if crop and crop["on"][index]:
+            box = crop["box"][index].tolist()
+        else:
+            height, width = source.shape[1:]
+            box = (np.array(preprocessing.box(width, height)) / (width, height, width, height)).tolist()
+        canvas[index] = cut(source, box, size)
+    canvas /= 255
+    for name, step in steps.items():
+        _apply(step, drawn[name], canvas, plan.count)
+    return canvas.unflatten(0, (-1, plan.count))[: len(rows)]
+
+
+def _apply(step: ViewStep, drawn: dict[str, np.ndarray], canvas: Tensor, views_per_image: int) -> None:
+    chosen, device = np.flatnonzero(drawn["on"]), canvas.device
+    partners = canvas.roll(-views_per_image, 0) if step.takes_partner and len(chosen) else None
+    at_once = max(1, CPU_SLICE_PIXELS // canvas.shape[-1] ** 2) if device.type == "cpu" else len(canvas)
+    for start in range(0, len(chosen), at_once):
+        part = chosen[start : start + at_once]
+        params = {
+            key: torch.from_numpy(values[part]).to("cpu" if key in step.on_host else device, non_blocking=True)
+            for key, values in drawn.items()
+        }
+        unbroken = part[-1] - part[0] + 1 == len(part)  # a slice reads without copying
+        index = slice(part[0], part[-1] + 1) if unbroken else torch.from_numpy(part).to(device, non_blocking=True)
+        if partners is not None:
+            params["partner_pixels"] = partners[index]
+        canvas[index] = step.render(canvas[index], params)
+
+
+def as_picture(view: Tensor, aspect: float = 1.0) -> Image.Image:
+    picture = Image.fromarray(view.mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
+    stretch = min(max(aspect, 1 / 4), 4) ** 0.5
+    return picture.resize((round(picture.width * stretch), round(picture.height / stretch)))

@@ -1,0 +1,34 @@
+# Multi-head distillation for finding an image's source: our reading of a patent by Xiamen Meiya Pico.
+# Set data.root to a folder of originals.
+data: {layout: copies}
+teacher: {backbone: resnet101.tv_in1k, size: 224, pool: avg, dim: native}
+student: {backbone: resnet18.tv_in1k, size: 224, pool: avg, dim: native}
+phases:
+  joint:
+    learn: [teacher, student]
+    views:
+      count: 2
+      steps:
+        crop: {area: [0.3, 1], ratio: [0.5, 2], p: 0.4}
+        flip: {p: 0.3}
+        some_of:
+          n: [1, 3]
+          steps:
+            rotate: {}
+            turn: {p: 0.3}
+            perspective: {p: 0.5}
+            jitter: {}
+            grey: {}
+            text: {}
+            shape: {p: 0.5}
+            pad: {}
+            paste: {}
+            blur: {}
+            rescale: {p: 0.5}
+            noise: {p: 0.5}
+            jpeg: {}
+    losses:
+      multi_head: {soft1: 0.2, soft2: 0.2, distance3: 0.2, hard_teacher: 0.2, hard_student: 0.2, temperature: 4}
+    batch: 128
+    epochs: 30
+    lr: 1e-4
