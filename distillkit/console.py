@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("distillkit")
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=os.environ.get("RANK", "0") != "0")
+LEADS = os.environ.get("RANK", "0") == "0"  # of the processes that torchrun starts, one speaks
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not LEADS)
 LINE_SECONDS = 20
 
 
@@ -40,3 +41,21 @@ def progress(title: str, total: int, done: int = 0, shown: bool = True) -> Itera
 
     with bar:
         yield advance
+
+
+def printable(text: str) -> str:
+    """File names can hold terminal commands, line breaks and undecodable bytes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        stderr.print(prefix + "\n".join(map(printable, self.format(record).split("\n"))), soft_wrap=True)
+
+
+def show_messages(level: int) -> None:
+    """For processes that are distillkit's own; a program that imports it sets up logging itself."""
+    log.handlers = [_Messages()]
+    log.setLevel(level)
+    log.propagate = False

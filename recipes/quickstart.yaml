@@ -1,5 +1,5 @@
 # A first run on built-in photos; it downloads only the backbone's weights.
-extends: aml/small.yaml
+extends: aml/small
 data: {layout: demo}
 teacher: {size: 128}
 student: {size: 48}

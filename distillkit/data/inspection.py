@@ -21,7 +21,7 @@ SETTLED_NANOSECONDS = 2 * 10**9  # a younger file could change again within its 
 def inspect_items(items: list[Item], workers: int | None = None) -> dict[str, str]:
     """Fill in digests and aspects, and return the unreadable files with their reasons."""
     unreadable: dict[str, str] = {}
-    stamps = [_stamp(item.path) for item in items]
+    stamps = [file_stamp(item.path) for item in items]
     memo = cache_root() / "images-1.sqlite"
     memo.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -53,11 +53,11 @@ def note_unreadable(path: str, unreadable: dict[str, str], total: int) -> None:
         raise DistillkitError(f"over {MAX_UNREADABLE:.0%} of the {total} images are unreadable: {listed}")
 
 
-def _stamp(path: str) -> str | None:
+def file_stamp(path: str, settled: bool = True) -> str | None:
     """Changes with any write, also one that restores the modification time."""
     with suppress(OSError):
         stat = os.stat(path)
-        if time.time_ns() - stat.st_ctime_ns > SETTLED_NANOSECONDS:
+        if not settled or time.time_ns() - stat.st_ctime_ns > SETTLED_NANOSECONDS:
             return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
     return None
 

@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import faiss
 import numpy as np
 
 from distillkit.evaluation.retrieval import as_matrices
@@ -18,6 +17,8 @@ ROWS_AT_ONCE = 1024
 
 @cache
 def _gpu() -> Any:
+    import faiss
+
     resources = faiss.StandardGpuResources()
     resources.setTempMemory(256 * 2**20)  # it would take 1.5 GiB from training
     return resources
@@ -25,6 +26,8 @@ def _gpu() -> Any:
 
 def nearest(queries: np.ndarray, gallery: np.ndarray, k: int, leave_out_own: bool = False) -> np.ndarray:
     """Each query's k nearest gallery rows by Euclidean distance, the nearest first."""
+    import faiss  # not at the top: where torch is used too, it must load first
+
     queries, gallery = as_matrices(queries, gallery)
     k = min(k + leave_out_own, len(gallery))
     if len(queries) * len(gallery) > GPU_WORTHWHILE_PAIRS and k <= GPU_MAX_K and faiss.get_num_gpus():
@@ -37,11 +40,20 @@ def nearest(queries: np.ndarray, gallery: np.ndarray, k: int, leave_out_own: boo
     return places
 
 
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
+
+
+def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Row by row."""
+    return (_unit(first) * _unit(second)).sum(-1)
+
+
 def pair_scores(queries: np.ndarray, matches: np.ndarray, unit: bool, background: np.ndarray | None) -> np.ndarray:
     """For (n, dim) and (n, k, dim): the cosine of unit vectors, otherwise minus the distance.
 
     With a background, a score is less what the query scores on unrelated images, so that one threshold
-    fits all queries. People index their training images, so the match itself never counts as unrelated.
+    fits all queries. People index their training images, so neither image of the pair counts as unrelated.
     """
 
     def similarity(others: np.ndarray) -> np.ndarray:
@@ -51,8 +63,8 @@ def pair_scores(queries: np.ndarray, matches: np.ndarray, unit: bool, background
     if background is None:
         return scores
     near = background[nearest(queries, background, BACKGROUND_CANDIDATES)]
-    lengths = np.linalg.norm(matches, axis=2)[:, :, None] * np.linalg.norm(near, axis=2)[:, None]
-    unrelated = matches @ near.transpose(0, 2, 1) < SAME_IMAGE_COSINE * lengths
+    alike = _unit(np.concatenate([queries[:, None], matches], 1)) @ _unit(near).transpose(0, 2, 1)
+    unrelated = np.maximum(alike[:, :1], alike[:, 1:]) < SAME_IMAGE_COSINE
     counted = unrelated & (unrelated.cumsum(2) <= BACKGROUND_NEIGHBOURS)
     return scores - (counted * similarity(near)[:, None]).sum(2) / np.maximum(counted.sum(2), 1)
 

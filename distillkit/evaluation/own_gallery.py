@@ -26,6 +26,7 @@ class OwnGallery:
     file: Path
     vectors: np.ndarray
     names: list[str]
+    space: str | None  # known where `distillkit embed` wrote the file
 
     @classmethod
     def read(cls, file: Path) -> "OwnGallery":
@@ -34,6 +35,7 @@ class OwnGallery:
         try:
             with np.load(file, allow_pickle=False) as arrays:
                 vectors, names = arrays["embeddings"].astype(np.float32, copy=False), arrays["paths"]
+                space = str(arrays["space"]) if "space" in arrays else None
         except Exception as error:
             raise DistillkitError(
                 f"{file} must be an .npz with the arrays `embeddings` (numbers) and `paths` (strings, not objects): "
@@ -45,7 +47,7 @@ class OwnGallery:
             )
         if not np.isfinite(vectors.sum(1)).all():
             raise DistillkitError(f"{file} holds non-finite values")
-        gallery = cls(file, vectors, [os.fsdecode(name) for name in names.tolist()])
+        gallery = cls(file, vectors, [os.fsdecode(name) for name in names.tolist()], space)
         if repeated := [name for name, count in Counter(gallery.names).items() if count > 1]:
             raise DistillkitError(f"{file} lists some paths twice: {some(repeated)}")
         return gallery
@@ -58,6 +60,8 @@ class OwnGallery:
 
     def verify(self, model: Model) -> bool:
         """Refuse vectors that this model did not make. False if there are no images to try."""
+        if self.space not in (None, model.spec.space):
+            raise DistillkitError(f"{self.file} holds the space {self.space}, and the model's is {model.spec.space}")
         if self.vectors.shape[1] != model.spec.dim:
             raise DistillkitError(f"{self.file} has dimension {self.vectors.shape[1]}, and the model {model.spec.dim}")
         lengths = np.sqrt(np.einsum("nd,nd->n", self.vectors, self.vectors))

@@ -10,7 +10,7 @@ from distillkit.data.items import Holdout, Item
 from distillkit.evaluation.copies import MATCHES, copy_metrics, found_first
 from distillkit.evaluation.edited import with_edited_queries
 from distillkit.evaluation.embedder import Embedder
-from distillkit.evaluation.neighbours import best_matches, nearest
+from distillkit.evaluation.neighbours import best_matches, cosines, nearest
 from distillkit.evaluation.retrieval import retrieval_metrics
 from distillkit.models.encoder import Encoder
 
@@ -32,9 +32,11 @@ class Embedded:
     background: np.ndarray | None
 
     def neighbours(self, k: int) -> np.ndarray:
-        if self.background is not None and not self.same_images:
-            return best_matches(self.queries, self.gallery, max(k, MATCHES), self.unit, self.background)[1][:, :k]
         return nearest(self.queries, self.gallery, k, self.same_images)
+
+    def neighbours_of(self, row: int, k: int) -> list[int]:
+        places = best_matches(self.queries[[row]], self.gallery, MATCHES + 1, self.unit, self.background)[1][0]
+        return [place for place in places.tolist() if not (self.same_images and place == row)][:k]
 
     def with_labels(self) -> tuple[np.ndarray, list[Any], np.ndarray, list[Any], bool]:
         labels, gallery_labels = ([item.label for item in items] for items in (self.query_items, self.gallery_items))
@@ -77,7 +79,9 @@ class Scorer:
         return self.embedder(model, items)
 
     def score(self, query_model: Encoder, gallery_model: Encoder, teacher: Encoder | None) -> dict[str, Any]:
-        embedded = self.embed(query_model, gallery_model)
+        return self.score_embedded(self.embed(query_model, gallery_model), teacher)
+
+    def score_embedded(self, embedded: Embedded, teacher: Encoder | None) -> dict[str, Any]:
         if self.holdout.kind == "classes":
             return retrieval_metrics(*embedded.with_labels())
         if self.holdout.kind == "copies":
@@ -92,14 +96,16 @@ class Scorer:
         found, wanted = (self.embedder(model, self.holdout.gallery) for model in (student, teacher))
         readable = ~np.isnan(found[:, 0] + wanted[:, 0])
         found, wanted = found[readable], wanted[readable]
-        cosines = (found * wanted).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(wanted, axis=1)
         own_is_near = (nearest(found, wanted, max(1, len(found) // 20)) == np.arange(len(found))[:, None]).any(1)
-        return bool(cosines.mean() >= ALIGNED_COSINE and own_is_near.mean() >= 0.5)
+        return bool(cosines(found, wanted).mean() >= ALIGNED_COSINE and own_is_near.mean() >= 0.5)
 
 
 def agreement(embedded: Embedded, teacher: Embedded) -> np.ndarray:
     """For each query, the share of the teacher's own top 10 that is in its top 10."""
-    found, wanted = embedded.neighbours(AGREEMENT_RANK), teacher.neighbours(AGREEMENT_RANK)
+    return overlap(embedded.neighbours(AGREEMENT_RANK), teacher.neighbours(AGREEMENT_RANK))
+
+
+def overlap(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return (found[:, :, None] == wanted[:, None]).any(2).mean(1)
 
 

@@ -13,30 +13,29 @@ from distillkit.training.trainer import LOG
 RUN_FORMAT = 1
 MARKER, RECIPE, METRICS, REPORT, EVALUATIONS = "run.json", "recipe.yaml", "metrics.json", "report.html", "evaluations"
 MODELS = ("teacher", "student", "untrained")
+RESULTS = (METRICS, CHECKPOINT, LOG, REPORT, EVALUATIONS, *MODELS)
 
 
-class DifferentRun(DistillkitError):
-    """The folder holds a run of another recipe, other data, other plugin code or other starting weights."""
+def read_identity(folder: Path, marker: str = MARKER) -> dict[str, Any]:
+    if not (folder / marker).is_file():
+        raise DistillkitError(f"{folder} is not a run folder: it has no {marker}")
+    return parse_versioned((folder / marker).read_bytes(), RUN_FORMAT, folder / marker)["identity"]
 
 
-def read_identity(folder: Path) -> dict[str, Any]:
-    if not (folder / MARKER).is_file():
-        raise DistillkitError(f"{folder} is not a run folder: it has no {MARKER}")
-    return parse_versioned((folder / MARKER).read_bytes(), RUN_FORMAT, folder / MARKER)["identity"]
-
-
-def adopt(folder: Path, identity: dict[str, Any], overwrite: bool) -> None:
+def adopt(
+    folder: Path, identity: dict[str, Any], overwrite: bool, marker: str = MARKER, results: tuple[str, ...] = RESULTS
+) -> None:
     """Make a claimed folder this run's. What it holds stays if it is the same run, so that it can resume."""
-    if (folder / MARKER).exists():
-        changes = list(differences(read_identity(folder), identity))
+    if (folder / marker).exists():
+        changes = list(differences(read_identity(folder, marker), identity))
         if not changes:
             return
         if not overwrite:
             advice = "Choose another --out, or pass --overwrite to discard that run"
-            raise DifferentRun("\n  ".join([f"{folder} holds a different run:", *changes]) + f"\n{advice}")
+            raise DistillkitError("\n  ".join([f"{folder} holds a different run:", *changes]) + f"\n{advice}")
     # The results go first, so that a kill in between never leaves them under the new identity.
-    remove(*(folder / name for name in (METRICS, CHECKPOINT, LOG, REPORT, EVALUATIONS, *MODELS)))
-    write_json(folder / MARKER, {"format": RUN_FORMAT, "identity": identity})
+    remove(*(folder / name for name in results))
+    write_json(folder / marker, {"format": RUN_FORMAT, "identity": identity})
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:

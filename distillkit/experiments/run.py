@@ -8,15 +8,15 @@ from typing import Any
 
 from distillkit.console import log
 from distillkit.errors import DistillkitError
-from distillkit.experiments.folder import MARKER, METRICS, MODELS, RECIPE, adopt
-from distillkit.experiments.scoring import score_networks
+from distillkit.experiments.folder import MARKER, METRICS, MODELS, RECIPE, REPORT, adopt
+from distillkit.experiments.scoring import galleries_for, score_networks
 from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.files import PathLike, claim_folder, write_json, write_text
 from distillkit.models.encoder import Encoder
 from distillkit.models.saved import save_encoder
 from distillkit.recipe.layers import recipe_name
 from distillkit.recipe.text import to_yaml
-from distillkit.training.checkpoint import RunState
+from distillkit.report.runs import write_run_report
 from distillkit.training.features import finish_student
 from distillkit.training.resources import Resources
 from distillkit.training.trainer import Trainer, Watcher
@@ -61,6 +61,11 @@ def run_setup(
         _finish_networks(state.networks, resources)
         team.by_leader(lambda: [save_encoder(network, folder / role) for role, network in state.networks.items()])
         metrics = score_networks(state.networks, resources) | {"phases": state.phases}
+        galleries = galleries_for(state.networks, resources)
+        text = to_yaml(recipe.as_plain())
+        team.by_leader(
+            lambda: write_run_report(folder / REPORT, folder.resolve().name, metrics, state.log, galleries, text)
+        )
         team.by_leader(lambda: write_json(folder / METRICS, metrics))  # last: it marks the run as finished
         return metrics
 

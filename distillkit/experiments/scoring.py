@@ -7,6 +7,9 @@ import torch
 from distillkit.evaluation.cost import measure_cost
 from distillkit.experiments.setup import count_seen, own_gallery_rows
 from distillkit.models.encoder import Encoder
+from distillkit.report.page import Gallery
+from distillkit.report.samples import query_galleries, views_gallery
+from distillkit.report.tables import judged_setting
 from distillkit.training.resources import Resources
 
 Settings = dict[str, tuple[Encoder, Encoder]]
@@ -55,3 +58,13 @@ def score_networks(networks: dict[str, Encoder], resources: Resources) -> dict[s
         "data": dataset.summary() | counts | {"test_images_trained_on": count_seen(networks, dataset)},
         "device": resources.device.type,
     }
+
+
+def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Gallery]:
+    dataset, phases = resources.dataset, list(resources.recipe.phases.values())
+    settings = settings_for(networks, dataset.kind)
+    judged = judged_setting(settings)
+    shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
+    galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
+    sizes = {role: networks[role].spec.preprocessing for role in ("teacher", "student") if role in networks}
+    return [views_gallery(phases[-1].views, dataset.train, sizes), *galleries] if phases else galleries

@@ -1,5 +1,7 @@
 """From a recipe to checked data and fresh networks: all that `run` does before it writes anything."""
 
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 from distillkit.console import log
 from distillkit.data.dataset import load_dataset
 from distillkit.data.items import Dataset, short_digests
+from distillkit.errors import DistillkitError
 from distillkit.evaluation.embedder import model_key
 from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.experiments.validation import check_against_data, resolve_recipe
@@ -29,6 +32,11 @@ from distillkit.training.resources import Resources
 
 def load_recipe(source: PathLike, overrides: Mapping[str, Any] | None = None) -> Recipe:
     return resolve_recipe([*file_layers(source), override_layer(overrides or {})])
+
+
+def refuse_torchrun(command: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise DistillkitError(f"start {command} without torchrun")
 
 
 def open_resources(recipe: Recipe) -> Resources:
@@ -70,6 +78,9 @@ class Setup:
             "starting weights": {role: network.fingerprint() for role, network in self.networks.items()},
             "plugin source": {name: _plugin_digests(recipe, name) for name in recipe.phases},
         }
+
+    def key(self) -> str:
+        return digest(json.dumps(self.identity(), sort_keys=True))
 
     def teacher_key(self) -> str | None:
         """Equal for runs whose teacher phases give the same teacher."""

@@ -137,10 +137,15 @@ class Runtime(Strict):
 
 
 class Range(Strict):
-    low: int | float | None = None
-    high: int | float | None = None
+    low: float | None = None
+    high: float | None = None
     log: bool = False
-    choices: Annotated[list[Any], Field(min_length=1)] | None = None
+    integer: bool = False
+    choices: Annotated[list[bool | int | float | str | None], Field(min_length=1)] | None = None
+
+    @property
+    def example(self) -> object:
+        return self.choices[0] if self.choices else int(self.high or 0) if self.integer else self.high
 
     @validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -157,6 +162,13 @@ class Range(Strict):
 class Tune(Strict):
     trials: PositiveInt = 20
     ranges: Annotated[dict[str, Range], Field(min_length=1)]
+    sum_to_one: list[str] = []  # ranges whose draws are scaled to add up to 1
+
+    @validator(mode="after")
+    def _sums_ranges(self) -> Self:
+        if unknown := [key for key in self.sum_to_one if key not in self.ranges]:
+            raise ValueError(f"sum_to_one names {unknown[0]}, which has no range")
+        return self
 
 
 class Recipe(Strict):

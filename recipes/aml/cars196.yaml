@@ -1,5 +1,5 @@
 # The paper's method on Cars196, with the authors' tuned values. Set data.root.
-extends: base.yaml
+extends: aml/base
 data: {layout: cars196}
 phases:
   distill:

@@ -1,5 +1,5 @@
 # The paper's method on CUB-200-2011, with the authors' tuned values. Set data.root.
-extends: base.yaml
+extends: aml/base
 data: {layout: cub}
 phases:
   distill:

@@ -1,5 +1,5 @@
 # The paper's method at a size for two CPU cores. Set data.root to a folder of class folders.
-extends: base.yaml
+extends: aml/base
 teacher: {backbone: resnet18.tv_in1k, size: 224}
 student: {size: 80}
 phases:

@@ -1,5 +1,5 @@
 # The paper's method on Stanford Online Products, with the authors' tuned values. Set data.root.
-extends: base.yaml
+extends: aml/base
 data: {layout: sop}
 phases:
   teacher:

@@ -1,0 +1,113 @@
+"""Commands that take recipes."""
+
+import inspect
+import sys
+from typing import Any
+
+import click
+
+import distillkit
+from distillkit.cli import options
+
+
+def _show(metrics: dict[str, Any]) -> None:
+    from distillkit.console import LEADS
+    from distillkit.report.tables import edits_table, run_table
+
+    for table in filter(None, (edits_table(metrics), run_table(metrics)) if LEADS else ()):
+        table.print()
+
+
+@click.command()
+@click.argument("recipe")
+@options.overrides
+@click.option("--out", metavar="DIR", help="The run folder.  [default: runs/RECIPE]")
+@options.overwrite
+def run(recipe: str, overrides: dict[str, Any], out: str | None, overwrite: bool) -> None:
+    """Train, evaluate and report; the same command resumes.
+
+    RECIPE is a YAML file or a shipped name. Overrides are dotted keys, as in data.root=photos.
+    """
+    _show(distillkit.run(recipe, out, overrides, overwrite))
+
+
+@click.command()
+@click.argument("recipe")
+@options.overrides
+def check(recipe: str, overrides: dict[str, Any]) -> None:
+    """Validate a recipe, its plugins and its data; train nothing."""
+    from distillkit.recipe.text import to_yaml
+
+    click.echo(to_yaml(distillkit.check(recipe, overrides)), nl=False)
+
+
+@click.command()
+@click.argument("name", required=False)
+def recipes(name: str | None) -> None:
+    """List the shipped recipes, or print one to copy."""
+    from distillkit.recipe.layers import find_recipe, shipped_recipes
+
+    if name:
+        click.echo(find_recipe(name).read_text(encoding="utf-8"), nl=False)
+        return
+    for known, path in shipped_recipes().items():
+        summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        click.echo(f"{known:23} {summary}")
+
+
+@click.command()
+def losses() -> None:
+    """List the losses and their options."""
+    from distillkit.losses.registry import find_loss, loss_names
+    from distillkit.recipe.validation import parameters_of
+
+    for name in loss_names():
+        loss = find_loss(name)
+        settings = [key if p.default is p.empty else f"{key}={p.default}" for key, p in parameters_of(loss).items()]
+        summary = inspect.cleandoc(loss.__doc__ or "").partition("\n")[0]
+        click.echo(f"{name}({', '.join(settings)})\n    {summary}")
+
+
+@click.command()
+@click.argument("run_dir")
+@options.overrides
+def evaluate(run_dir: str, overrides: dict[str, Any]) -> None:
+    """Score a run's saved models, also on other data, into evaluations/."""
+    _show(distillkit.evaluate(run_dir, overrides))
+
+
+@click.command()
+@click.argument("recipes", metavar="RECIPE...", nargs=-1, required=True)
+@options.set_overrides
+@click.option("--seeds", type=click.IntRange(1), help="Runs of each row.  [default: the suite's, or 3]")
+@click.option("--split", type=click.Choice(["test", "val"]), help="What to score on.  [default: test]")
+@click.option("--devices", metavar="LIST", help="Run rows side by side, as in cuda:0,cuda:1.")
+@click.option("--out", metavar="DIR", required=True)
+@options.overwrite
+def compare(recipes: tuple[str, ...], devices: str | None, **settings: Any) -> None:
+    """Compare recipes, or the rows of one suite file, on the same splits and seeds.
+
+    The first row is the baseline. The same command resumes.
+    """
+    from distillkit.report.comparison import comparison_table
+
+    summary = distillkit.compare(recipes, devices=devices.split(",") if devices else (), **settings)
+    comparison_table(summary).print()
+    if any(row["errors"] for row in summary["rows"]):
+        sys.exit(1)
+
+
+@click.command()
+@click.argument("recipe")
+@options.overrides
+@click.option("--trials", type=click.IntRange(1), help="In all, earlier ones included.  [default: the recipe's]")
+@click.option("--out", metavar="DIR", required=True)
+@options.overwrite
+def tune(recipe: str, **settings: Any) -> None:
+    """Search the recipe's tune.ranges on held-out training data, and write DIR/best.yaml."""
+    from distillkit.recipe.text import to_yaml
+
+    click.echo(to_yaml(distillkit.tune(recipe, **settings)), nl=False)
+
+
+COMMANDS = run, check, recipes, losses, evaluate, compare, tune

@@ -1,0 +1,124 @@
+"""Commands that use a trained model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distillkit
+from distillkit.cli import options
+
+
+def _report(facts: dict[str, Any]) -> None:
+    from distillkit.console import printable
+
+    for name, value in facts.items():
+        click.echo(printable(f"{name}: {value:.5g}" if isinstance(value, float) else f"{name}: {value}"))
+
+
+@click.command()
+@click.argument("model")
+@options.images
+@click.option("--out", metavar="FILE.npz", required=True)
+@options.device
+@options.overwrite
+def embed(model: str, images: tuple[str, ...], **settings: Any) -> None:
+    """Write the arrays `embeddings` and `paths` for files and folders."""
+    _report(distillkit.embed(model, images, **settings))
+
+
+@click.command()
+@click.argument("model")
+@options.images
+@click.option("--out", metavar="INDEX", required=True)
+@click.option("--factory", metavar="TEXT", help="A faiss factory string, or auto to choose by size.")
+@click.option("--prune", is_flag=True, help="Allow dropping over a tenth of a folder's entries.")
+@options.device
+@options.overwrite
+def index(model: str, images: tuple[str, ...], **settings: Any) -> None:
+    """Create an index, or bring it up to date.
+
+    IMAGES are files, folders, or .npz files of embeddings that MODEL made.
+    """
+    _report(distillkit.index(model, images, **settings))
+
+
+@click.command()
+@click.argument("index")
+@options.images
+@click.option("--model", metavar="MODEL", help="The query model.  [default: the index's own]")
+@click.option("-k", type=click.IntRange(1), default=5, show_default=True, help="Matches for each query.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each query.")
+@click.option("--html", metavar="FILE", type=Path, help="Also write a contact sheet.")
+@options.device
+@options.overwrite
+def search(
+    index: str,
+    images: tuple[str, ...],
+    model: str | None,
+    k: int,
+    as_json: bool,
+    html: Path,
+    device: str,
+    overwrite: bool,
+) -> None:
+    """Find the nearest indexed images."""
+    from distillkit.files import refuse_to_replace
+    from distillkit.report.matches import matches_table, write_contact_sheet
+
+    if html:
+        refuse_to_replace(html, overwrite)
+    with distillkit.Index(index, model, device) as opened:
+        results = opened.search(images, k)
+    if as_json:
+        click.echo("\n".join(map(json.dumps, results)))
+    else:
+        matches_table(results).print()
+    if html:
+        write_contact_sheet(html, results)
+    if all(result["status"] == "unreadable" for result in results):
+        sys.exit(1)
+
+
+@click.command()
+@click.argument("index")
+@options.images
+@click.option("--model", metavar="MODEL", help="The query model.  [default: the index's own]")
+@click.option("--false-match-rate", "rate", default=0.01, show_default=True, help="Of queries with no source.")
+@options.device
+def calibrate(index: str, images: tuple[str, ...], model: str | None, rate: float, device: str) -> None:
+    """Set the score below which `search` answers "no source".
+
+    IMAGES are like your queries, and have no source in the index.
+    """
+    with distillkit.Index(index, model, device) as opened:
+        _report(opened.calibrate(images, rate))
+
+
+@click.command()
+@click.argument("index")
+@click.option("--threshold", type=float, help="The least score of a duplicate.  [default: the calibrated one]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON list for each group.")
+def duplicates(index: str, threshold: float | None, as_json: bool) -> None:
+    """List the groups of duplicates within an index."""
+    from distillkit.console import printable
+
+    with distillkit.Index(index) as opened:
+        for group in opened.duplicates(threshold):
+            click.echo(json.dumps(group) if as_json else "\n".join(map(printable, group)) + "\n")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--out", metavar="FILE.onnx", required=True)
+@click.option("--int8", is_flag=True, help="Quantise, and report what that does to the score.")
+@click.option("--images", multiple=True, help="Images to calibrate and check on.  [default: the run's own]")
+@options.overwrite
+def export(model: str, **settings: Any) -> None:
+    """Write a model as ONNX, checked against torch."""
+    _report(distillkit.export(model, **settings))
+
+
+COMMANDS = embed, index, search, calibrate, duplicates, export

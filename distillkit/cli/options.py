@@ -1,0 +1,20 @@
+"""Arguments that several commands share."""
+
+from typing import Any
+
+import click
+
+
+def _parse(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    from distillkit.recipe.layers import parse_overrides
+
+    return parse_overrides(pairs)
+
+
+overrides = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1, callback=_parse)
+set_overrides = click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, callback=_parse, help="An override for every row."
+)
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what is there.")
+images = click.argument("images", nargs=-1, required=True)
+device = click.option("--device", default="auto", show_default=True, help="cpu, cuda or cuda:N.")

@@ -1,0 +1,143 @@
+"""Running several recipes on the same splits and seeds."""
+
+import multiprocessing
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from distillkit.console import log, show_messages
+from distillkit.data.images import cpu_count
+from distillkit.data.listing import as_list
+from distillkit.errors import DistillkitError, Interrupted, first_line
+from distillkit.experiments.evaluate import load_networks
+from distillkit.experiments.folder import differences
+from distillkit.experiments.run import run_setup
+from distillkit.experiments.scoring import galleries_for
+from distillkit.experiments.setup import Setup, open_resources, refuse_torchrun
+from distillkit.experiments.validation import resolve_recipe
+from distillkit.files import PathLike, claim_folder, write_json
+from distillkit.recipe.layers import override_layer
+from distillkit.recipe.schema import Recipe, Runtime
+from distillkit.recipe.suite import read_rows
+from distillkit.recipe.validation import validate
+from distillkit.report.comparison import RowResults, summarise, write_comparison
+from distillkit.report.page import Gallery
+from distillkit.training.trainer import LOG
+
+MARKER = "comparison.json"
+Job = tuple[str, Recipe, Path]
+Outcome = tuple[Path, dict[str, Any]] | str  # the run's folder and metrics, or why it failed
+
+
+def compare(
+    recipes: PathLike | Sequence[PathLike],
+    out: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+    split: str | None = None,
+    devices: Sequence[str] = (),
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Takes recipes or one suite file, and returns what results.json holds. A failed row has `errors`."""
+    refuse_torchrun("compare")
+    folder, rows = Path(out), read_rows(as_list(recipes))
+    for device in devices:
+        validate(Runtime, {"device": device})
+    shared = [override_layer(overrides or {}), override_layer({"data.score_on": split} if split else {})]
+    results, resolved = {name: RowResults() for name in rows.layers}, {}
+    for name, layers in rows.layers.items():
+        try:
+            resolved[name] = resolve_recipe([*layers, *shared])
+        except Exception as error:
+            results[name].errors[0] = _failure(name, error)
+    if not resolved:
+        raise DistillkitError("no row has a valid recipe")
+    first = _check_same_data(resolved)
+    jobs = [
+        (name, recipe.model_copy(update={"seed": first.seed + seed}), folder)
+        for seed in range(seeds or rows.seeds)
+        for name, recipe in resolved.items()
+    ]
+    with claim_folder(folder, MARKER, overwrite):
+        write_json(folder / MARKER, {"format": 1})
+        for (name, recipe, _), outcome in zip(jobs, _side_by_side(jobs, devices) if devices else map(_run_job, jobs)):
+            if isinstance(outcome, str):
+                results[name].errors[recipe.seed] = outcome
+            else:
+                results[name].folders[recipe.seed], results[name].metrics[recipe.seed] = outcome
+        summary = summarise(results, rows.setting)
+        firsts = {name: next(iter(row.folders.values())) for name, row in results.items() if row.folders}
+        best = max((row for row in summary["rows"] if "mean" in row), key=lambda row: row["mean"], default=None)
+        galleries = _galleries(best["name"], resolved[best["name"]], firsts[best["name"]]) if best else []
+        write_comparison(folder, summary, {name: run / LOG for name, run in firsts.items()}, galleries)
+    return summary
+
+
+def _check_same_data(recipes: dict[str, Recipe]) -> Recipe:
+    (first_name, first), *others = recipes.items()
+    for name, recipe in others:
+        if changes := list(differences(first.as_plain()["data"], recipe.as_plain()["data"], "data")):
+            raise DistillkitError(f"rows must share their data, but from {first_name} to {name}: {'; '.join(changes)}")
+    return first
+
+
+def _failure(name: str, error: Exception) -> str:
+    is_users = isinstance(error, DistillkitError)
+    log.warning("%s failed: %s", name, error, exc_info=not is_users)
+    return str(error) if is_users else f"{type(error).__name__}: {first_line(error)}"
+
+
+def _run_job(job: Job) -> Outcome:
+    name, recipe, folder = job
+    log.info("%s, seed %d", name, recipe.seed)
+    try:
+        setup = Setup.of(recipe)
+        # Named by content: a changed row runs again beside the old one, and an unchanged one resumes.
+        run = folder / "runs" / re.sub(r"[^\w=-]+", "-", name)[:60] / f"seed{recipe.seed}-{setup.key()[:10]}"
+        return run, run_setup(setup, run, share_teacher=True)
+    except Interrupted:
+        raise
+    except Exception as error:
+        return _failure(name, error)
+
+
+def _start_worker(threads: int, level: int) -> None:
+    torch.set_num_threads(threads)
+    show_messages(level)
+
+
+def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
+    """Each job gets a process of its own on the next free device, so that a crash costs one run."""
+    free: SimpleQueue[str] = SimpleQueue()
+    for device in devices:
+        free.put(device)
+    settings = max(1, cpu_count() // len(devices)), log.getEffectiveLevel()
+
+    def work(job: Job) -> Outcome:
+        (name, recipe, folder), device = job, free.get()
+        recipe = recipe.model_copy(update={"runtime": recipe.runtime.model_copy(update={"device": device})})
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, settings) as process:
+                return process.submit(_run_job, (name, recipe, folder)).result()
+        except BrokenProcessPool:
+            return "its process died, perhaps out of memory"
+        finally:
+            free.put(device)
+
+    with ThreadPoolExecutor(len(devices)) as pool:
+        return list(pool.map(work, jobs))
+
+
+def _galleries(name: str, recipe: Recipe, run: Path) -> list[Gallery]:
+    resources = open_resources(recipe)
+    networks = {role: network.place(resources.device) for role, network in load_networks(run).items()}
+    return [
+        replace(gallery, note=f"From the row {name}. {gallery.note}") for gallery in galleries_for(networks, resources)
+    ]

@@ -1,0 +1,132 @@
+"""Searching a recipe's ranges with Optuna, on data that training and testing never see."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import optuna
+from optuna.trial import TrialState
+
+from distillkit.console import log
+from distillkit.errors import DistillkitError, Interrupted, RecipeError
+from distillkit.experiments.folder import MODELS, adopt
+from distillkit.experiments.run import run_setup
+from distillkit.experiments.setup import Setup, count_seen, refuse_torchrun
+from distillkit.experiments.validation import resolve_recipe
+from distillkit.files import PathLike, claim_folder, remove, seed_from, write_text
+from distillkit.recipe.layers import Layer, file_layers, override_layer
+from distillkit.recipe.schema import Range, Recipe, Tune
+from distillkit.recipe.text import to_yaml
+from distillkit.report.tables import judged_setting
+from distillkit.training.checkpoint import CHECKPOINT
+from distillkit.training.loop import PhaseLoop
+
+MARKER, STUDY, BEST, TRIALS = "tuning.json", "study.sqlite", "best.yaml", "trials"
+ON_VALIDATION: Layer = {"data": {"score_on": "val"}}
+LOOKS = 3  # the last phase is scored after each third, and a trial below the median stops
+
+
+def tune(
+    recipe: PathLike,
+    out: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Writes best.yaml, and returns its settings and score. The same call resumes, or adds trials."""
+    refuse_torchrun("tune")
+    folder, layers = Path(out), [*file_layers(recipe), override_layer(overrides or {})]
+    base = resolve_recipe([*layers, ON_VALIDATION])
+    if not (plan := base.tune):
+        raise RecipeError(
+            "tune.ranges: missing; give some, as in tune: {ranges: {phases.distill.lr: {low: 1e-5, high: 1e-3}}}"
+        )
+    if on_data := [key for key in plan.ranges if key.partition(".")[0] in ("data", "seed")]:
+        raise RecipeError(f"tune.ranges.{on_data[0]}: trials must share their data and seed")
+    _recipe_at(layers, plan, {key: span.example for key, span in plan.ranges.items()})
+    setup = Setup.of(base)
+    if count_seen(setup.networks, setup.resources.dataset):
+        raise DistillkitError("a saved model was trained on the validation images; give tune data that it has not seen")
+    with claim_folder(folder, MARKER, overwrite):
+        identity = setup.identity() | {"tune": plan.model_dump(exclude={"trials"})}
+        adopt(folder, identity, overwrite, MARKER, (STUDY, BEST, TRIALS))
+        study = _open_study(folder)
+        while len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))) < (
+            trials or plan.trials
+        ):
+            _run_trial(study, layers, plan, base.seed, folder)
+        if not study.get_trials(False, (TrialState.COMPLETE,)):
+            raise DistillkitError(f"every trial failed; the last: {study.trials[-1].user_attrs['error']}")
+        best = _recipe_at(layers, plan, study.best_params).as_plain()
+        write_text(folder / BEST, to_yaml({key: value for key, value in best.items() if key != "tune"}))
+    return {
+        "settings": _settings(plan, study.best_params),
+        "validation_score": study.best_value,
+        "recipe": str(folder / BEST),
+    }
+
+
+def _settings(plan: Tune, drawn: dict[str, Any]) -> dict[str, Any]:
+    total = sum(drawn[key] for key in plan.sum_to_one)
+    return drawn | {key: drawn[key] / total for key in plan.sum_to_one}
+
+
+def _recipe_at(layers: list[Layer], plan: Tune, drawn: dict[str, Any]) -> Recipe:
+    return resolve_recipe([*layers, override_layer(_settings(plan, drawn))])
+
+
+def _suggest(trial: optuna.Trial, key: str, span: Range) -> Any:
+    if span.choices:
+        return trial.suggest_categorical(key, span.choices)
+    assert span.low is not None and span.high is not None
+    if span.integer:
+        return trial.suggest_int(key, int(span.low), int(span.high), log=span.log)
+    return trial.suggest_float(key, span.low, span.high, log=span.log)
+
+
+def _open_study(folder: Path) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    storage = f"sqlite:///file:{quote(quote(str((folder / STUDY).absolute())))}?uri=true"  # SQLAlchemy and SQLite each unquote
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
+    return optuna.create_study(
+        storage=storage, study_name="distillkit", direction="maximize", pruner=pruner, load_if_exists=True
+    )
+
+
+def _run_trial(study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, folder: Path) -> None:
+    # Seeded by the trial's number, so that a resumed study does not draw its first trials again.
+    study.sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=seed_from(seed, len(study.trials)) % 2**32)
+    unfinished = study.get_trials(False, (TrialState.RUNNING,))
+    trial = optuna.Trial(study, unfinished[0]._trial_id) if unfinished else study.ask()
+    drawn = {key: _suggest(trial, key, span) for key, span in plan.ranges.items()}
+    run = folder / TRIALS / str(trial.number)
+
+    def watch(loop: PhaseLoop) -> None:
+        look = loop.step * LOOKS // loop.steps
+        is_last_phase = loop.name == list(loop.resources.recipe.phases)[-1]
+        if (
+            is_last_phase
+            and (loop.step - 1) * LOOKS // loop.steps < look < LOOKS
+            and look not in study.trials[trial.number].intermediate_values
+        ):
+            trial.report(loop.score(loop.resources.test), look)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+    try:
+        setup = Setup.of(_recipe_at([*layers, ON_VALIDATION], plan, drawn))
+        metrics = run_setup(setup, run, share_teacher=True, watch=watch)
+        score = metrics["retrieval"][judged_setting(metrics["retrieval"])][metrics["headline"]]
+        study.tell(trial, score)
+        log.info("trial %d scored %.4f with %s", trial.number, score, _settings(plan, drawn))
+    except optuna.TrialPruned:
+        study.tell(trial, state=TrialState.PRUNED)
+        log.info("trial %d was pruned", trial.number)
+    except Interrupted:
+        raise
+    except DistillkitError as error:
+        trial.set_user_attr("error", str(error))
+        study.tell(trial, state=TrialState.FAIL)
+        log.warning("trial %d failed: %s", trial.number, error)
+    remove(*(run / name for name in (CHECKPOINT, *MODELS)))

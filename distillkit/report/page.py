@@ -1,0 +1,70 @@
+"""One offline HTML file of tables, plots and strips of pictures."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from distillkit.data.images import load_image
+from distillkit.errors import UnreadableImage
+from distillkit.files import write_text
+from distillkit.report.tables import Table
+
+THUMBNAIL = 128
+STRIP_TILES = 5
+
+
+@dataclass
+class Tile:
+    uri: str
+    caption: str
+    name: str = ""
+    mark: str = ""  # right, wrong, or pixels for a picture to show unsmoothed
+
+
+@dataclass
+class Strip:
+    title: str
+    tiles: list[Tile]
+
+
+@dataclass
+class Gallery:
+    title: str
+    note: str
+    samples: list[list[Strip]]
+
+
+def data_uri(kind: str, data: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def picture_uri(picture: Image.Image) -> str:
+    picture.thumbnail((THUMBNAIL, THUMBNAIL))
+    picture.save(file := io.BytesIO(), "JPEG", quality=80)
+    return data_uri("jpeg", file.getvalue())
+
+
+def file_tile(path: str, caption: str, mark: str = "") -> Tile:
+    try:
+        picture = load_image(path, THUMBNAIL)
+    except UnreadableImage:
+        picture, caption = Image.new("RGB", (1, 1), "lightgrey"), f"(no image) {caption}"
+    return Tile(picture_uri(picture), caption, Path(path).name, mark)
+
+
+def write_page(
+    path: Path,
+    title: str,
+    tables: Sequence[Table] = (),
+    plots: Mapping[str, Sequence[str]] | None = None,
+    galleries: Sequence[Gallery] = (),
+    recipe: str = "",
+) -> None:
+    templates = Environment(loader=PackageLoader("distillkit.report"), autoescape=True, undefined=StrictUndefined)
+    page = templates.get_template("page.html")
+    write_text(path, page.render(title=title, tables=tables, plots=plots or {}, galleries=galleries, recipe=recipe))

@@ -1,0 +1,37 @@
+"""The report of one run."""
+
+from pathlib import Path
+from typing import Any
+
+from distillkit.report.page import Gallery, write_page
+from distillkit.report.plots import Curves, loss_curves, score_against_cost
+from distillkit.report.tables import METRIC_TITLES, edits_table, query_cost, run_table
+
+NOT_TERMS = ("phase", "step", "seconds", "grad_norm", "resumed_at")
+
+
+def phase_curves(log: list[dict[str, Any]]) -> dict[str, Curves]:
+    """For each phase, the total and every term."""
+    phases: dict[str, dict[str, tuple[list[float], list[float]]]] = {}
+    for line in log:
+        for term in (term for term in line if term not in NOT_TERMS):
+            steps, values = phases.setdefault(line["phase"], {}).setdefault(term, ([], []))
+            steps.append(line["step"])
+            values.append(line[term])
+    return {phase: dict(curves) for phase, curves in phases.items()}
+
+
+def write_run_report(
+    path: Path, title: str, metrics: dict[str, Any], log: list[dict[str, Any]], galleries: list[Gallery], recipe: str
+) -> None:
+    headline = metrics["headline"]
+    points = [
+        (setting, cost["gflops"], scores[headline], 0.0)
+        for setting, scores in metrics["retrieval"].items()
+        if (cost := query_cost(metrics, setting))
+    ]
+    plots = {
+        "Score against query cost": [score_against_cost(points, METRIC_TITLES[headline])],
+        "Losses": [loss_curves(phase, curves) for phase, curves in phase_curves(log).items()],
+    }
+    write_page(path, title, list(filter(None, (run_table(metrics), edits_table(metrics)))), plots, galleries, recipe)

@@ -1,0 +1,111 @@
+"""Results as plain tables, and those as terminal text, Markdown and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from distillkit.console import printable
+
+METRIC_TITLES = {
+    "map": "mAP",
+    "map_trapezoid": "mAP (trapezoid)",
+    "map_at_r": "mAP@R",
+    "recall_at_1": "R@1",
+    "top1": "top-1",
+    "micro_ap": "micro-AP",
+    "recall_at_p90": "R@P90",
+    "agreement_at_10": "agreement@10",
+}
+QUERY_MODELS = {"asymmetric": "student"}  # where a setting's cost stands under another name
+
+
+@dataclass
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+    def print(self) -> None:
+        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for column, title in enumerate(self.header):
+            is_number = column and all(re.match(r"[-+\d]|$", row[column]) for row in self.rows)
+            table.add_column(Text(title), justify="right" if is_number else "left", overflow="fold")
+        for row in self.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        console = Console()
+        if not console.is_terminal:  # a pipe has no edge to wrap at
+            console.width = 10_000
+        console.print(table, *(Text(printable(note)) for note in self.notes), sep="\n")
+
+    def markdown(self) -> str:
+        rows = [[_markdown_text(cell) for cell in row] for row in (self.header, *self.rows)]
+        rows.insert(1, ["---"] * len(self.header))
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows) + "".join(
+            f"\n{_markdown_text(n)}\n" for n in self.notes
+        )
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&]|(?<!\w)_)", r"\\\1", printable(text))
+
+
+def to_csv(records: list[dict[str, Any]]) -> str:
+    """A spreadsheet would run text that starts like a formula, so such text gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for record in records for key in record)))
+    writer.writeheader()
+    writer.writerows({key: cell(value) for key, value in record.items()} for record in records)
+    return text.getvalue()
+
+
+def percent(value: float | None, sign: str = "") -> str:
+    return "" if value is None else f"{100 * value:{sign}.1f}"
+
+
+def judged_setting(settings: Container[str]) -> str:
+    """The setting that a run is made for."""
+    return next(name for name in ("asymmetric", "student", "teacher") if name in settings)
+
+
+def query_cost(metrics: dict[str, Any], setting: str) -> dict[str, float] | None:
+    return metrics["cost"].get(QUERY_MODELS.get(setting, setting))
+
+
+def run_table(metrics: dict[str, Any]) -> Table:
+    retrieval, data = metrics["retrieval"], metrics["data"]
+    names = [name for name in METRIC_TITLES if name in next(iter(retrieval.values()))]
+    rows = []
+    for setting, scores in retrieval.items():
+        cost = query_cost(metrics, setting)
+        costs = [f"{cost['size']}", f"{cost['gflops']:.2f}", f"{cost['latency_ms']:.1f}"] if cost else [""] * 3
+        rows.append([setting, *(percent(scores[name]) for name in names), *costs])
+    counts = {
+        "queries_without_positive": "queries have no positive and are left out",
+        "unreadable": "unreadable images are left out",
+        "in_train_and_test": "images were both in the training data and held out",
+        "test_images_trained_on": "scored images were trained on, so the scores are too good",
+    }
+    notes = [f"Scores in %, on {data['test_images']} {metrics['scored_on']} images."]
+    notes += [f"{data[key]} {text}." for key, text in counts.items() if data.get(key)]
+    return Table(["setting", *(METRIC_TITLES[name] for name in names), "query px", "GFLOPs", "ms"], rows, notes)
+
+
+def edits_table(metrics: dict[str, Any]) -> Table | None:
+    by_setting = {
+        name: scores["top1_by_edit"] for name, scores in metrics["retrieval"].items() if "top1_by_edit" in scores
+    }
+    edits = next(iter(by_setting.values()), {})
+    rows = [[edit, *(percent(scores.get(edit)) for scores in by_setting.values())] for edit in edits]
+    return Table(["top-1 by edit", *by_setting], rows) if rows else None

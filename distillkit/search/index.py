@@ -1,0 +1,154 @@
+"""Searching an index."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from distillkit.console import log, progress
+from distillkit.data.images import ImageLike
+from distillkit.data.listing import find_images
+from distillkit.errors import DistillkitError, some
+from distillkit.evaluation.neighbours import pair_scores
+from distillkit.files import PathLike, claim_folder, file_digest
+from distillkit.models.loading import load_model
+from distillkit.search.embeddings import embed_files
+from distillkit.search.store import MARKER, Store, model_identity
+
+Match = dict[str, Any]  # path, score
+DUPLICATE_NEIGHBOURS = 16
+
+
+class Index:
+    """An open index, with the model that embeds its queries: its own, unless another of its space is named."""
+
+    def __init__(self, path: PathLike, model: PathLike | None = None, device: str = "auto") -> None:
+        self._store = Store(Path(path))
+        self._model_path = Path(model or self._store.model)
+        self.model = load_model(self._model_path, device)
+        ours, theirs = self._store.description["space"], self.model.spec.space
+        if ours != theirs:
+            self.close()
+            raise DistillkitError(
+                f"{model} embeds into the space {theirs}, and the index {path} holds the space {ours}, "
+                "so their scores would mean nothing"
+            )
+        self._structure: tuple[str, Any] = "", None
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        with self._store.transaction():
+            return self._store.count()
+
+    def search(self, images: ImageLike | Iterable[ImageLike], k: int = 5) -> list[dict[str, Any]]:
+        """For each file, image in a folder, or PIL image: `query`, `status` and `matches`, the best first."""
+        given: Any = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+        queries = [query for one in given for query in ([one] if isinstance(one, Image.Image) else find_images(one))]
+        results: list[dict[str, Any]] = [
+            {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
+            for query in queries
+        ]
+        vectors = self.model.embed_readable(queries, lambda row, error: results[row].update(reason=error.reason))
+        readable = np.flatnonzero(~np.isnan(vectors[:, 0]))
+        threshold = self.threshold()
+        for row, matches in zip(readable, self.search_embeddings(vectors[readable], k)):
+            matches = [match for match in matches if not threshold or match["score"] > threshold["score"]]
+            results[row].update(status="match" if matches else "no_source", matches=matches)
+            if threshold and threshold["stale"]:
+                results[row]["stale_threshold"] = True
+        return results
+
+    def search_embeddings(self, vectors: np.ndarray, k: int = 5) -> list[list[Match]]:
+        """The k best matches of each row, whatever their score."""
+        vectors = np.ascontiguousarray(vectors, np.float32)
+        if vectors.ndim != 2 or vectors.shape[1] != self._store.dim or k < 1 or not np.isfinite(vectors).all():
+            raise DistillkitError(f"search needs k >= 1 and finite vectors of shape (n, {self._store.dim})")
+        with self._store.transaction():
+            return list(self._matches(vectors, k))
+
+    def _matches(self, vectors: np.ndarray, k: int) -> Iterator[list[Match]]:
+        from distillkit.search.structure import read_structure  # faiss must load after torch
+
+        if not (state := self._store.get("structure")):
+            raise self._store.unfinished()
+        if self._structure[0] != state["file"]:  # it may have been updated since the last search
+            self._structure = state["file"], read_structure(self._store, mapped=True)
+        structure, unit = self._structure[1], self._store.description["normalize"]
+        candidates = structure.search(vectors, max(1, min(2 * k + 20, structure.ntotal)))[1]
+        for vector, ids in zip(vectors, candidates):
+            paths, exact = self._store.look_up(ids[ids >= 0])
+            scores = pair_scores(vector[None], exact[None], unit, self.model.background)[0]
+            yield [{"path": paths[row], "score": float(scores[row])} for row in np.argsort(-scores, kind="stable")[:k]]
+
+    @cached_property
+    def _model_identity(self) -> str:
+        return model_identity(self._model_path)
+
+    def threshold(self) -> dict[str, Any] | None:
+        """The calibration for this query model. It is `stale` once images were added: more of them match by chance."""
+        with self._store.transaction():
+            thresholds, last_id = self._store.get("thresholds"), self._store.last_id()
+        if not thresholds:
+            return None
+        if self._model_identity not in thresholds:
+            log.warning('the index is calibrated for another query model only, so no answer is "no source"')
+            return None
+        threshold = thresholds[self._model_identity]
+        if stale := last_id > threshold["last_id"]:
+            log.warning("the no-source threshold is stale, since the index has grown; run `distillkit calibrate` again")
+        return threshold | {"stale": stale}
+
+    def calibrate(self, images: PathLike | Iterable[PathLike], false_match_rate: float = 0.01) -> dict[str, Any]:
+        """Set the threshold that, in expectation, at most this share of such sourceless images pass."""
+        if not 0 < false_match_rate < 1:
+            raise DistillkitError(f"the false-match rate must lie between 0 and 1, not {false_match_rate}")
+        paths, vectors = embed_files(self.model, find_images(images))
+        passing = math.floor((len(paths) + 1) * false_match_rate + 1e-9)
+        if passing < 1:
+            needed = math.ceil(1 / false_match_rate - 1 - 1e-9)
+            raise DistillkitError(f"a false-match rate of {false_match_rate} needs {needed} images, not {len(paths)}")
+        with claim_folder(self._store.folder, MARKER, False), self._store.transaction():
+            digests = {entry.digest for _, entry in self._store.entries().values()}
+            if indexed := [path for path in paths if file_digest(path) in digests]:
+                raise DistillkitError(
+                    f"calibration needs images with no source, but these are indexed: {some(indexed)}"
+                )
+            best = sorted(matches[0]["score"] for matches in self._matches(vectors, 1) if matches)
+            if len(best) < passing:
+                raise DistillkitError("the index is empty")
+            threshold = {"score": best[-passing], "false_match_rate": false_match_rate, "images": len(paths)}
+            stored = {self._model_identity: threshold | {"last_id": self._store.last_id()}}
+            self._store.set("thresholds", (self._store.get("thresholds") or {}) | stored)
+        return threshold
+
+    def duplicates(self, threshold: float | None = None) -> list[list[str]]:
+        """Groups of entries that are linked by scores above the threshold, the largest group first."""
+        from scipy.cluster.hierarchy import DisjointSet
+
+        if threshold is None:
+            if not (calibrated := self.threshold()):
+                raise DistillkitError("give a threshold, or run `distillkit calibrate` first")
+            threshold = calibrated["score"]
+        groups = DisjointSet()
+        with self._store.transaction(), progress("comparing", self._store.count()) as advance:
+            for ids, vectors in self._store.chunks():
+                for path, matches in zip(self._store.look_up(ids)[0], self._matches(vectors, DUPLICATE_NEIGHBOURS)):
+                    for other in (m["path"] for m in matches if m["score"] > threshold and m["path"] != path):
+                        groups.add(path)
+                        groups.add(other)
+                        groups.merge(path, other)
+                advance(len(ids))
+        return sorted(map(sorted, groups.subsets()), key=lambda group: (-len(group), group))

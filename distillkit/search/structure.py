@@ -1,0 +1,102 @@
+"""The faiss structure that proposes candidates. Their final scores come from the exact vectors."""
+
+import math
+from contextlib import suppress
+from typing import Any
+from uuid import uuid4
+
+import faiss
+import numpy as np
+
+from distillkit.errors import DistillkitError, first_line
+from distillkit.files import replacing
+from distillkit.search.store import Store
+
+EXACT_UP_TO = 50_000
+TRAINING_PER_LIST, MIN_TRAINING = 32, 16_384
+MIN_PROBES, WANTED_RECALL, RECALL_QUERIES = 16, 0.98, 256
+
+
+def _create(factory: str, dim: int, count: int) -> Any:
+    if factory == "auto":
+        return faiss.index_factory(dim, "IDMap,Flat" if count <= EXACT_UP_TO else f"IVF{2 * math.isqrt(count)},SQ8")
+    return faiss.index_factory(dim, factory if factory.startswith("IDMap") else f"IDMap,{factory}")
+
+
+def check_factory(factory: str, dim: int) -> None:
+    try:
+        _create(factory, dim, 0)
+    except RuntimeError as error:
+        raise DistillkitError(f"faiss does not accept the factory string {factory!r} for dimension {dim}") from error
+
+
+def read_structure(store: Store, mapped: bool) -> Any:
+    path = store.folder / store.get("structure")["file"]
+    try:
+        return faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC if mapped else 0)
+    except RuntimeError as error:
+        raise DistillkitError(f"{path} is missing or damaged; `distillkit index` rebuilds it") from error
+
+
+def update_structure(store: Store, factory: str | None, dropped: list[int], added_after: int) -> str:
+    """Within the store's transaction, write the structure for its present entries. Returns the file's name."""
+    old, count = store.get("structure"), store.count()
+    factory = factory or (old["factory"] if old else "auto")
+    index = None
+    # Centroids suit the data that they were fitted to, and not every kind of structure can remove entries.
+    if old and factory == old["factory"] and count <= 2 * old["built_for"] and (factory == "auto" or not dropped):
+        same_kind = factory != "auto" or (count <= EXACT_UP_TO) == (old["built_for"] <= EXACT_UP_TO)
+        with suppress(DistillkitError):
+            index = read_structure(store, mapped=False) if same_kind else None
+    if index is None:
+        index, built_for = _build(store, factory, count), count
+    elif not dropped and added_after == store.last_id():
+        return old["file"]
+    else:
+        built_for = old["built_for"]
+        if dropped:
+            index.remove_ids(np.array(dropped, np.int64))
+        for ids, vectors in store.chunks(added_after):
+            index.add_with_ids(vectors, ids)
+    name = f"neighbours-{uuid4().hex[:12]}.faiss"
+    with replacing(store.folder / name) as scratch, scratch.open("wb") as file:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+    store.set("structure", {"file": name, "factory": factory, "built_for": built_for})
+    return name
+
+
+def _build(store: Store, factory: str, count: int) -> Any:
+    index = _create(factory, store.dim, count)
+    lists = faiss.try_extract_index_ivf(index)
+    ids = np.random.default_rng(0).permutation(store.ids())
+    if not index.is_trained:
+        if lists:
+            lists.cp.min_points_per_centroid = 1  # silences advice that the recall measured below makes moot
+        try:
+            index.train(
+                store.look_up(np.sort(ids[: max(MIN_TRAINING, TRAINING_PER_LIST * (lists.nlist if lists else 0))]))[1]
+            )
+        except RuntimeError as error:
+            reason = first_line(error).rpartition("failed: ")[2]
+            raise DistillkitError(f"faiss cannot train {factory!r} on {count} images: {reason}") from error
+    queries = store.look_up(ids[-RECALL_QUERIES:])[1]
+    exact = faiss.ResultHeap(len(queries), 11)
+    for chunk_ids, vectors in store.chunks():
+        index.add_with_ids(vectors, chunk_ids)
+        if lists:
+            distances, places = faiss.knn(queries, vectors, min(11, len(vectors)))
+            exact.add_result(distances, chunk_ids[places])
+    if lists:
+        exact.finalize()
+        _choose_probes(index, lists, queries, exact.I[:, 1:])
+    return index
+
+
+def _choose_probes(index: Any, lists: Any, queries: np.ndarray, wanted: np.ndarray) -> None:
+    """Look into as few lists as find the exact neighbours of some of the gallery's own vectors."""
+    lists.nprobe, previous = min(MIN_PROBES, lists.nlist), 0.0
+    while lists.nprobe < lists.nlist:
+        recall = (index.search(queries, 40)[1][:, :, None] == wanted[:, None]).any(1).mean()
+        if recall >= WANTED_RECALL or recall <= previous:  # what more lists do not find, compression lost
+            break
+        lists.nprobe, previous = min(lists.nprobe * 3 // 2, lists.nlist), recall
