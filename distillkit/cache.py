@@ -42,6 +42,8 @@ class Cache:
         return FileLock(cache_root() / "locks" / key)
 
     def read(self, key: str) -> tuple[np.ndarray, float] | None:
+        if not self.capacity:
+            return None
         path = self.folder / f"{key}.npz"
         try:
             with zipfile.ZipFile(path) as entry:

@@ -4,6 +4,7 @@ import csv
 import os
 import unicodedata
 from collections.abc import Iterator
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
@@ -54,6 +55,9 @@ def _find_header(
             if set(required) <= set(header):
                 if repeated := [name for name in required + optional if header.count(name) > 1]:
                     raise DistillkitError(f"{path}, line {number}: the column {repeated[0]!r} appears twice")
+                for name in (name for name in optional if name not in header):
+                    if close := get_close_matches(name, header, n=1, cutoff=0.8):
+                        raise DistillkitError(f"{path}, line {number}: rename the column {close[0]!r} to {name!r}")
                 return number, delimiter, header
     raise DistillkitError(f"{path} has no header line that names the columns {' and '.join(required)}")
 

@@ -87,7 +87,7 @@ def _suggest(trial: optuna.Trial, key: str, span: Range) -> Any:
 
 def _open_study(folder: Path) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    storage = f"sqlite:///file:{quote(quote(str((folder / STUDY).absolute())))}?uri=true"  # SQLAlchemy and SQLite each unquote
+    storage = f"sqlite:///{quote(str((folder / STUDY).absolute()))}"
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
     return optuna.create_study(
         storage=storage, study_name="distillkit", direction="maximize", pruner=pruner, load_if_exists=True

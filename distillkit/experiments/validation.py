@@ -91,7 +91,7 @@ def _data_misfits(recipe: Recipe, dataset: Dataset, networks: dict[str, Encoder]
             yield f"student.dim: the student has dimension {ours} and the teacher {theirs}; {key} needs them equal"
         try:
             choose_sampler(phase, dataset, objective.needs("labels"), 0)
-            for role in networks if objective.needs("stages") else ():
+            for role in networks if objective.needs("stages") else phase.learn if phase.freeze_stages else ():
                 networks[role].stage_channels()
         except DistillkitError as error:
             yield f"{key}: {error}"

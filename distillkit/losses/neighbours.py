@@ -51,6 +51,8 @@ class Contextual(_Neighbours):
 class D3still(_Neighbours):
     """Decoupled differential distillation (Xie et al. 2024): alignment, and the order of pairs of neighbours."""
 
+    per_image = False  # the alignment term is one norm over the batch
+
     def __init__(
         self,
         k: PositiveInt = 10,
@@ -69,7 +71,7 @@ class D3still(_Neighbours):
         wrong_order = found * wanted < 0
         pairs = max(1, teacher.shape[1] - 1)
         return {
-            "feature": self.feature * (student[:, 0] - teacher[:, 0]).square().mean(),
+            "feature": self.feature * (student[:, 0] - teacher[:, 0]).norm() / len(student),
             "inconsistent": self.inconsistent * torch.linalg.matrix_norm(errors * wrong_order).mean() / pairs,
             "consistent": self.consistent * torch.linalg.matrix_norm(errors * ~wrong_order).mean() / pairs,
         }

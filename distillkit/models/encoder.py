@@ -151,6 +151,23 @@ class Encoder(nn.Module):
             return [len(reductions) * (part + 1) // STAGES - 1 for part in range(STAGES)]
         return list(range(len(reductions)))[-STAGES:]
 
+    def backbone_weights(self) -> dict[str, Tensor]:
+        """The convolutions' and linear layers' matrices, in the order of the layers."""
+        layers = self.backbone.named_modules()
+        return {f"{name}.": layer.weight for name, layer in layers if isinstance(layer, nn.Conv2d | nn.Linear)}
+
+    def learn_except(self, stages: Sequence[int]) -> None:
+        """Freeze these stages' matrices. Their norms and biases still learn, like everything else."""
+        self.requires_grad_(True)
+        if not stages:
+            return
+        weights = self.backbone_weights()
+        last_modules = [self.backbone.feature_info[index]["module"] + "." for index in self._stage_indices()]
+        ends = [0, *(max(n for n, name in enumerate(weights, 1) if name.startswith(module)) for module in last_modules)]
+        for stage in stages:
+            for weight in list(weights.values())[ends[stage - 1] : ends[stage]]:
+                weight.requires_grad_(False)
+
     def stage_channels(self) -> tuple[int, ...]:
         channels = self._probe(lambda blank: tuple(m.shape[1] for m in self.pooled(blank, True)[1]), "give its stages")
         if len(channels) != STAGES:

@@ -95,21 +95,16 @@ def _anchor(value: Any, folder: Path, key: str = "") -> Any:
 
 def flatten_layers(layers: list[Layer]) -> Layer:
     merged: Layer = {}
-    retrain = any(section(layer, "teacher").get("retrain") is True for layer in layers)
-    for layer in layers:
+    for number, layer in enumerate(layers):
         teacher = section(layer, "teacher")
-        if not retrain and (teacher.get("weights") or ":" in str(teacher.get("backbone"))):
-            merged = _spare_teacher(merged, layer)
+        if teacher.get("weights") or ":" in str(teacher.get("backbone")):
+            # Permission counts only from here on: an earlier one was given for another teacher.
+            wishes = [section(later, "teacher").get("retrain") for later in layers[number:]]
+            if not next((wish for wish in reversed(wishes) if wish is not None), False):
+                merged = _spare_teacher(merged, layer)
         merged = _merge(merged, layer, ())
         _place_phases(merged)
-    if retrain and section(merged, "teacher").get("retrain") is False:  # a later layer took the permission back
-        return flatten_layers([_without_retrain(layer) for layer in layers])
     return merged
-
-
-def _without_retrain(layer: Layer) -> Layer:
-    teacher = {key: value for key, value in section(layer, "teacher").items() if key != "retrain"}
-    return layer | {"teacher": teacher} if teacher else {key: layer[key] for key in layer if key != "teacher"}
 
 
 def section(layer: Any, key: str) -> Layer:
@@ -122,11 +117,13 @@ def _spare_teacher(inherited: Layer, layer: Layer) -> Layer:
     phases = {}
     for name, phase in section(inherited, "phases").items():
         learn = phase.get("learn") if isinstance(phase, dict) else None
-        if name in section(layer, "phases") or not isinstance(learn, list) or "teacher" not in learn:
+        if not isinstance(learn, list) or "teacher" not in learn:
             phases[name] = phase
         elif "student" in learn:
             phases[name] = phase | {"learn": ["student"]}
-    shaping = ("pool", "dim", "size", "normalize")
+        elif name in section(layer, "phases"):  # for this layer to remove, or for the schema to refuse
+            phases[name] = phase
+    shaping = ("pool", "dim", "size", "normalize", "retrain")
     teacher = {key: value for key, value in section(inherited, "teacher").items() if key not in shaping}
     return inherited | {"teacher": teacher, "phases": phases}
 

@@ -104,6 +104,8 @@ class Phase(Strict):
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
     epoch_images: PositiveInt | None = None
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    freeze_stages: list[Literal[1, 2, 3, 4]] = []
     lr: PositiveFloat = 1e-4
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.3
     weight_decay: NonNegativeFloat = 1e-6

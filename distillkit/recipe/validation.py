@@ -67,6 +67,7 @@ def _has_keys(kind: Any) -> bool:
 def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     """A constructor's options, with those of its parents where it passes **options on."""
     found: dict[str, inspect.Parameter] = {}
+    found_own = False
     for owner in cls.__mro__:
         constructor = vars(owner).get("__init__")
         if constructor is None:
@@ -80,9 +81,12 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
             hints = {}
         for parameter in parameters:
             if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                if found_own and parameter.default is parameter.empty:  # the subclass may be what supplies it
+                    parameter = parameter.replace(default=None)
                 found.setdefault(parameter.name, parameter.replace(annotation=hints.get(parameter.name, Any)))
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
+        found_own = True
     return found
 
 

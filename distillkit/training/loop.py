@@ -17,18 +17,11 @@ from distillkit.training.batches import Batch, Batches
 from distillkit.training.features import network_info
 from distillkit.training.gradients import Gradients
 from distillkit.training.objective import Objective
+from distillkit.training.optimiser import Optimiser, one_cycle
 from distillkit.training.resources import Resources
 from distillkit.training.targets import FrozenTeacher
 
 COMPILE_REPAYS_VIEWS = 1_000_000
-FIRST_RATE, LAST_RATE = 0.1, 1e-4  # as shares of the peak
-
-
-def one_cycle(step: int, steps: int, warmup: float) -> float:
-    """The learning rate as a share of its peak: half a cosine up, and half a cosine down."""
-    peak = warmup * steps
-    low, distance = (FIRST_RATE, 1 - step / peak) if step < peak else (LAST_RATE, (step - peak) / (steps - peak))
-    return low + (1 - low) * (1 + math.cos(math.pi * distance)) / 2
 
 
 class PhaseLoop:
@@ -39,6 +32,8 @@ class PhaseLoop:
         torch.manual_seed(self.seed)
         self.objective = objective = Objective(phase.losses, f"phases.{name}.losses")
         self.learners: dict[str, Encoder] = {role: networks[role] for role in sorted(phase.learn)}
+        for learner in self.learners.values():
+            learner.learn_except(phase.freeze_stages)
         frozen = networks.get("teacher") if objective.reads_teacher and "teacher" not in phase.learn else None
         present = self.learners | ({"teacher": frozen} if frozen else {})
         largest = max(network.size for network in present.values())
@@ -50,7 +45,9 @@ class PhaseLoop:
         repays = resources.device.type == "cuda" and self.steps * phase.batch * phase.views.count > COMPILE_REPAYS_VIEWS
         compiled = repays if wish == "auto" else wish
         self.gradients = Gradients(self.learners, self.teacher, objective, resources, phase.views.count, compiled)
-        self.optimiser = self._optimiser()
+        matrices = [weight for learner in self.learners.values() for weight in learner.backbone_weights().values()]
+        learning = [weight for weight in matrices if weight.requires_grad]
+        self.optimiser = Optimiser(self.gradients.parameters, learning, phase, resources.bf16)
         self.terms: dict[str, Tensor] = {}
         self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
         self.best: dict[str, Any] = {}
@@ -74,14 +71,6 @@ class PhaseLoop:
         self.objective.modules.to(resources.device)
         resources.team.copy_from_leader([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
 
-    def _optimiser(self) -> torch.optim.Optimizer:
-        parameters = self.gradients.parameters
-        groups = [
-            {"params": [p for p in parameters if p.ndim > 0], "weight_decay": self.phase.weight_decay},
-            {"params": [p for p in parameters if p.ndim == 0], "weight_decay": 0},  # GeM's exponent
-        ]
-        return torch.optim.AdamW(groups, fused=True)
-
     def run(self) -> Iterator[None]:
         """Yields after each step, when the state is whole and can be saved."""
         validates = self.phase.validations if self.resources.val else 0
@@ -100,22 +89,12 @@ class PhaseLoop:
     def _train_on(self, batch: Batch) -> None:
         torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
         terms, whole_step = self.gradients.compute(batch, self.step)
-        learning = [parameter for parameter in self.gradients.parameters if parameter.grad is not None]
-        if not learning:
+        if (norm := self.optimiser.gradient_norm()) is None:
             raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
-        # Tables with sparse gradients take plain steps: Adam's cost and memory would grow with their rows.
-        tables = {p: p.grad.coalesce() for p in learning if p.grad is not None and p.grad.is_sparse}
-        gradients = [tables[p].values() if p in tables else p.grad for p in learning]
-        self.terms = terms | {"grad_norm": torch.nn.utils.get_total_norm(gradients)}  # type: ignore[arg-type]
+        self.terms = terms | {"grad_norm": norm}
         self._watch_for_faults()
-        rate = one_cycle(self.step, self.steps, self.phase.warmup)
-        for group in self.optimiser.param_groups:
-            group["lr"] = self.phase.lr * rate
+        self.optimiser.step(one_cycle(self.step, self.steps, self.phase.warmup))
         with torch.no_grad():
-            for table, gradient in tables.items():
-                table.index_add_(0, gradient.indices()[0], gradient.values(), alpha=-self.phase.table_lr * rate)
-                table.grad = None
-            self.optimiser.step()
             for name in self.objective.stateful if whole_step else ():
                 self.objective.losses[name].after_step(whole_step)  # type: ignore[arg-type]
         self.views += len(batch.ids) * self.phase.views.count
@@ -158,11 +137,11 @@ class PhaseLoop:
         return float(scorer.score(query_model, gallery_model, teacher)[scorer.headline])
 
     def state(self) -> dict[str, Any]:
-        losses, optimiser = self.objective.modules.state_dict(), self.optimiser.state_dict()
+        losses, optimiser = self.objective.modules.state_dict(), self.optimiser.state()
         return {"step": self.step, "views": self.views, "best": self.best, "losses": losses, "optimiser": optimiser}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.step, self.views, self.best = state["step"], state["views"], state["best"]
         self.objective.load_state(state["losses"])
         self.objective.modules.to(self.resources.device)
-        self.optimiser.load_state_dict(state["optimiser"])
+        self.optimiser.load_state(state["optimiser"])

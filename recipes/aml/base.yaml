@@ -28,3 +28,8 @@ phases:
     epochs: 200
     epoch_images: 8000
     lr: 1.1e-4
+tune:
+  ranges:
+    phases.distill.lr: {low: 3e-5, high: 5e-4, log: true}
+    phases.distill.losses.relational_ts.weight: {low: 0, high: 1}
+    phases.distill.losses.relational_ss.weight: {low: 0, high: 1}

@@ -32,3 +32,17 @@ phases:
     batch: 128
     epochs: 30
     lr: 1e-4
+tune:
+  ranges:
+    phases.joint.losses.multi_head.soft1: &weight {low: 0.02, high: 1, log: true}
+    phases.joint.losses.multi_head.soft2: *weight
+    phases.joint.losses.multi_head.distance3: *weight
+    phases.joint.losses.multi_head.hard_teacher: *weight
+    phases.joint.losses.multi_head.hard_student: *weight
+    phases.joint.losses.multi_head.temperature: {low: 1, high: 8, log: true}
+  sum_to_one:
+    - phases.joint.losses.multi_head.soft1
+    - phases.joint.losses.multi_head.soft2
+    - phases.joint.losses.multi_head.distance3
+    - phases.joint.losses.multi_head.hard_teacher
+    - phases.joint.losses.multi_head.hard_student

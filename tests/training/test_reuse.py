@@ -1,0 +1,92 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import encoder, picture, save
+
+from distillkit.cache import Cache
+from distillkit.experiments.setup import Setup, load_recipe
+from distillkit.training import targets
+from distillkit.training.loop import PhaseLoop
+
+REUSE = {"phases.distill.reuse": 3, "phases.distill.steps": 6}
+
+
+@pytest.fixture
+def teacher_passes(monkeypatch, cold_cache):
+    passes, compute = [], targets.FrozenTeacher._compute
+    monkeypatch.setattr(targets.FrozenTeacher, "_compute", lambda *given: passes.append(1) or compute(*given))
+    return passes
+
+
+def loop_for(recipe, overrides, teacher=None):
+    networks = {"teacher": teacher or encoder(size=48, dim=16), "student": encoder(dim=16)}
+    return PhaseLoop("distill", networks, Setup.of(load_recipe(recipe, REUSE | overrides)).resources)
+
+
+def trained(recipe, overrides, teacher=None):
+    list((loop := loop_for(recipe, overrides, teacher)).run())
+    return loop.networks["student"].fingerprint()
+
+
+def test_each_view_is_embedded_once_and_shared_with_other_recipes(recipe, teacher_passes):
+    assert sorted(map(loop_for(recipe, {}).batches.position, range(6))) == [0, 0, 0, 1, 1, 1]
+    cached = trained(recipe, {})
+    trained(recipe, {"phases.distill.lr": 0.1, "phases.distill.losses.relational_ss": None})
+    assert len(teacher_passes) == 2
+    assert trained(recipe, {"runtime.cache_gb": 0}) == cached and len(teacher_passes) == 8
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"seed": 1}, {"runtime.precision": "bf16"}, {"phases.distill.views.steps.jitter.hue": 0.2}, "weights", "size"],
+)
+def test_a_change_never_hits_a_stale_entry(recipe, teacher_passes, change):
+    trained(recipe, {})
+    teacher = encoder(size=40 if change == "size" else 48, dim=16)
+    teacher.projection.bias.data += 1e-3 * (change == "weights")
+    trained(recipe, change if isinstance(change, dict) else {}, teacher)
+    assert len(teacher_passes) == 4
+
+
+def test_a_changed_image_is_noticed_despite_its_old_timestamp(recipe, photos, teacher_passes, tmp_path, monkeypatch):
+    monkeypatch.setattr("distillkit.data.inspection.SETTLED_NANOSECONDS", 0)
+    overrides = {"data.root": shutil.copytree(photos, tmp_path / "photos")}
+    trained(recipe, overrides)
+    path = tmp_path / loop_for(recipe, overrides).batches.load(0).items[2].path
+    before = path.stat()
+    os.utime(save(picture(77), path), ns=(before.st_atime_ns, before.st_mtime_ns))
+    trained(recipe, overrides)
+    assert len(teacher_passes) == 3
+
+
+def test_a_damaged_entry_is_recomputed(recipe, teacher_passes, cold_cache):
+    expected = trained(recipe, {})
+    first, second = (cold_cache / "arrays").iterdir()
+    data = bytearray(first.read_bytes())
+    data[400] ^= 1
+    first.write_bytes(data), second.write_bytes(b"")
+    assert trained(recipe, {}) == expected and len(teacher_passes) == 4
+
+
+def test_the_cache_drops_the_least_recently_used(cold_cache):
+    cache = Cache(50e-6)
+    for number in range(12):
+        cache.write(f"entry{number}", np.zeros(10_000, np.uint8), 1)
+        os.utime(cache.folder / f"entry{number}.npz", (number, number))
+        assert cache.read("entry0")
+    assert sum(path.stat().st_size for path in cache.folder.iterdir()) <= 50_000
+    assert cache.read("entry11") and not cache.read("entry1")
+
+
+@pytest.mark.parametrize(("bar", "precision"), [(0.995, "int8"), (1.1, "fp32")])
+def test_int8_targets_are_used_only_if_they_pass_the_check(recipe, cold_cache, monkeypatch, bar, precision):
+    monkeypatch.setattr(targets, "MIN_INT8_COSINE", bar)
+    loop = loop_for(recipe, {"runtime.teacher_precision": "int8"})
+    batch, teacher = loop.batches.load(0), loop.networks["teacher"]
+    found = loop.teacher.targets(batch).embedding.flatten(0, 1)
+    exact = teacher(batch.render("teacher", batch.rows, teacher.spec.preprocessing)).embedding
+    assert loop.teacher.precision == precision and (found * exact).sum(1).min() > 0.995
+    assert torch.allclose(found, exact, atol=1e-5) == (precision == "fp32")
