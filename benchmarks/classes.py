@@ -31,7 +31,7 @@ def step_seconds(settings: Settings, classes: int) -> float:
 
 
 def measure(settings: Settings) -> Table:
-    results = {classes: isolated(step_seconds, settings, classes) for classes in (1000, 100_000)}
+    results = {classes: isolated(step_seconds, settings, classes) for classes in (1000, 100_000, 1_000_000)}
     rows = [
         [f"{n:,}", f"{seconds:.2f}", f"{seconds / results[1000][0]:.2f}x", peak]
         for n, (seconds, peak) in results.items()

@@ -50,6 +50,7 @@ def measure(settings: Settings) -> Table:
             build, build_peak = isolated(index_seconds, folder, folder / "gallery.npz")
             (query, recall), search_peak = isolated(search, folder, queries, exact)
             from_shell = median(shell_seconds("search", folder / "index", photos[0]) for _ in range(3))
+            adding = shell_seconds("index", folder / "model.onnx", *photos[10:20], "--out", folder / "index")
             columns.append(
                 {
                     "vectors": f"{count:,}",
@@ -60,7 +61,7 @@ def measure(settings: Settings) -> Table:
                     "searching, peak GB": search_peak,
                     "one image from the shell (ONNX), s": f"{from_shell:.2f}",
                     "adding 10 images in Python, s": f"{isolated(index_seconds, folder, photos[:10])[0]:.1f}",
-                    "adding 10 images from the shell, s": f"{shell_seconds('index', folder / 'model.onnx', *photos[10:20], '--out', folder / 'index'):.1f}",
+                    "adding 10 images from the shell, s": f"{adding:.1f}",
                 }
             )
             shutil.rmtree(folder / "index")

@@ -23,7 +23,7 @@ class Team:
             self.rank, self.size = state.process_index, state.num_processes
             self.device = device if device.type == "cpu" else state.device
             # Small agreements travel between the hosts' processors, so that they never wait for a GPU.
-            self._hosts = dist.new_group(backend="gloo")
+            self._hosts: Any = dist.new_group(backend="gloo")
 
     @property
     def leads(self) -> bool:

@@ -43,7 +43,7 @@ COPIES = {
     "extends": "copies/small",
     "teacher": TINY | {"size": 32},
     "student": TINY | {"size": 32},
-    "phases": {"joint": {"batch": 6, "steps": 3, "lr": 1e-3, "losses": {"multi_head": {"feature_dim": 8}}}},
+    "phases": {"joint": {"views": {"count": 2}, "batch": 6, "steps": 3, "lr": 1e-3, "losses": {"multi_head": {"feature_dim": 8}}}},
     "runtime": RUNTIME,
 }
 
@@ -129,8 +129,8 @@ def step_of(student, teacher, labels=None, learners=("student",)):
 def context_of(images=12, classes=4, dim=6, channels=(), views=3):
     def info():
         embeddings = torch.nn.functional.normalize(torch.randn(images, dim))
-        stages = [torch.rand(images, c) for c in channels]
-        return NetworkInfo(dim, channels, lambda: embeddings, lambda: stages)
+        features = embeddings, *(torch.rand(images, c) for c in channels)
+        return NetworkInfo(dim, channels, lambda: zip(*(values.split(7) for values in features)))
 
     networks = {"student": info(), "teacher": info()}
     return Context(networks, ("student",), images, classes, torch.arange(images) % classes, views, 10)

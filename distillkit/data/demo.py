@@ -42,7 +42,7 @@ def _patches() -> Iterator[tuple[str, Image.Image, np.ndarray, float]]:
         cell = np.array(photo.size) / (GRID + 0.6)  # the margin keeps turned shots inside the photo
         for row, column in np.ndindex(GRID, GRID):
             centre, radius = cell * (column + 0.8, row + 0.8), float(cell.min()) / 2
-            if np.std(photo.crop((*(centre - radius), *(centre + radius))).convert("L")) >= MIN_CONTRAST:
+            if np.asarray(photo.crop((*(centre - radius), *(centre + radius))).convert("L")).std() >= MIN_CONTRAST:
                 yield f"{Path(name).stem}-{row}{column}", photo, centre, radius
 
 

@@ -20,7 +20,8 @@ MAX_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000")
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 ImageLike = PathLike | Image.Image
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 # Pillow's own limit refuses a 200-megapixel phone photo.
 if Image.MAX_IMAGE_PIXELS is not None:

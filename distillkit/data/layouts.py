@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distillkit.console import log
 from distillkit.data.items import Item
-from distillkit.data.listing import find_images
+from distillkit.data.listing import find_images, is_hidden
 from distillkit.data.tables import existing_file, read_table
 from distillkit.errors import DistillkitError, did_you_mean, some
 
@@ -21,21 +21,21 @@ ROLES = {"query": "query", "gallery": "gallery"}
 
 def read_folders(root: Path, labelled: bool = True) -> list[Item]:
     """An image's class is the path of its folder, below the split folder if there are such."""
-    start = len(os.path.join(root, ""))
-    places = {path: path[start:].split(os.sep)[:-1] for path in find_images(root)}
-    tops = {parts[0] if parts else "." for parts in places.values()}
-    splits = {SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
-    others = sorted(top for top in tops if top.lower() not in SPLITS)
-    if others and len(splits) < 2:  # one folder called "train" among others is a class
-        items = [Item(path, "/".join(parts) or None) for path, parts in places.items()]
-    else:
-        if others:
-            log.warning("only the train, val and test folders of %s are used, not: %s", root, some(others))
-        items = [
-            Item(path, "/".join(parts[1:]) or None, SPLITS[parts[0].lower()])
-            for path, parts in places.items()
-            if parts and parts[0].lower() in SPLITS
-        ]
+    tops = (
+        sorted(name for name in os.listdir(root) if not is_hidden(name) and (root / name).is_dir())
+        if root.is_dir()
+        else []
+    )
+    splits = {root / top: SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
+    others = [top for top in tops if root / top not in splits]
+    has_splits = len(splits) > bool(others)  # one folder called "train" among others is a class
+    if has_splits and others:
+        log.warning("only the train, val and test folders of %s are used, not: %s", root, some(others))
+    items = [
+        Item(path, os.path.dirname(path)[len(os.path.join(folder, "")) :].replace(os.sep, "/") or None, split)
+        for folder, split in (splits.items() if has_splits else [(root, None)])
+        for path in find_images(folder)
+    ]
     loose = [item.path for item in items if item.label is None]
     if labelled and 0 < len(loose) < len(items):
         raise DistillkitError(

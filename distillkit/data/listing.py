@@ -1,7 +1,8 @@
 """Finding the image files under folders."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 
 from distillkit.errors import DistillkitError
 from distillkit.files import PathLike
@@ -14,23 +15,31 @@ SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Informati
 
 
 def images_under(folder: PathLike) -> list[str]:
-    """In name order, following links but never in a circle."""
+    """In name order. Links are followed, and each folder is read once, under its own name if it has one here."""
     if not os.path.isdir(folder):
         raise DistillkitError(f"{folder} is not a folder" if os.path.exists(folder) else f"{folder} does not exist")
-    return list(_walk(os.fspath(folder), ()))
-
-
-def _walk(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.join(os.path.realpath(folder), "")
-    if any(ancestor.startswith(real) for ancestor in ancestors):  # a link to a folder that we are already inside
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
+    root = os.path.join(os.path.realpath(folder), "")
+    found, seen, waiting, links = [], set(), [os.fspath(folder)], deque[str]()
+    while waiting or links:
+        current = waiting.pop() if waiting else links.popleft()
+        real = os.path.join(os.path.realpath(current), "")
+        if real in seen or (real != root and root.startswith(real)):
             continue
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(entry.path, (*ancestors, real))
-        elif entry.name.lower().endswith(SUFFIXES) and (entry.is_file() or entry.is_symlink()):
-            yield entry.path
+        seen.add(real)
+        for entry in sorted(os.scandir(current), key=lambda entry: entry.name):
+            if is_hidden(entry.name):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                waiting.append(entry.path)
+            elif entry.is_symlink() and os.path.isdir(entry):
+                links.append(entry.path)
+            elif entry.name.lower().endswith(SUFFIXES) and (entry.is_symlink() or entry.is_file()):
+                found.append(entry.path)
+    return sorted(found)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
 def find_images(sources: PathLike | Iterable[PathLike], allow_none: bool = False) -> list[str]:

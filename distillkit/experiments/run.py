@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ def run_setup(
             raise DistillkitError(
                 f"the run would replace {network.weights}, which it starts from; choose another --out"
             )
+    resolved = to_yaml(recipe.as_plain())
     with ExitStack() as claims:
 
         def claim() -> dict[str, Any] | None:
@@ -51,7 +53,7 @@ def run_setup(
             adopt(folder, setup.identity(), overwrite)
             if (folder / METRICS).exists():
                 return json.loads((folder / METRICS).read_bytes())
-            write_text(folder / RECIPE, to_yaml(recipe.as_plain()))
+            write_text(folder / RECIPE, resolved)
             return None
 
         if finished := team.by_leader(claim):
@@ -59,14 +61,13 @@ def run_setup(
             return finished
         state = Trainer(resources, setup.networks, folder, watch).train(setup.teacher_key() if share_teacher else None)
         _finish_networks(state.networks, resources)
-        team.by_leader(lambda: [save_encoder(network, folder / role) for role, network in state.networks.items()])
+        for role, encoder in state.networks.items():
+            team.by_leader(partial(save_encoder, encoder, folder / role))
         metrics = score_networks(state.networks, resources) | {"phases": state.phases}
-        galleries = galleries_for(state.networks, resources)
-        text = to_yaml(recipe.as_plain())
-        team.by_leader(
-            lambda: write_run_report(folder / REPORT, folder.resolve().name, metrics, state.log, galleries, text)
-        )
-        team.by_leader(lambda: write_json(folder / METRICS, metrics))  # last: it marks the run as finished
+        page = folder.resolve().name, metrics, state.log, galleries_for(state.networks, resources), resolved
+        team.by_leader(partial(write_run_report, folder / REPORT, *page))
+        team.by_leader(partial(write_json, folder / METRICS, metrics))  # last: it marks the run as finished
+        log.info("the models, %s and %s are in %s", METRICS, REPORT, folder)
         return metrics
 
 

@@ -66,5 +66,5 @@ def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Ga
     judged = judged_setting(settings)
     shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
     galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
-    sizes = {role: networks[role].spec.preprocessing for role in ("teacher", "student") if role in networks}
+    sizes = {role: network.spec.preprocessing for role, network in networks.items() if role != "untrained"}
     return [views_gallery(phases[-1].views, dataset.train, sizes), *galleries] if phases else galleries

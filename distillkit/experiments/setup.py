@@ -51,7 +51,8 @@ class Setup:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Setup":
-        resources, networks = open_resources(recipe), {}
+        resources = open_resources(recipe)
+        networks: dict[str, Encoder] = {}
         whole_image = resources.dataset.kind == "copies"
         for role, settings in (("teacher", recipe.teacher), ("student", recipe.student)):
             torch.manual_seed(seed_from(recipe.seed, role))

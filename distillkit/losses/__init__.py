@@ -5,7 +5,7 @@ from distillkit.losses.classes import Classify, Logits
 from distillkit.losses.copies import InfoNCE
 from distillkit.losses.metric_learning import MetricLearning
 from distillkit.losses.multi_head import MultiHead
-from distillkit.losses.neighbours import Contextual, D3still
+from distillkit.losses.neighbours import Contextual, D3still, RecentContextual
 from distillkit.losses.relations import PKT, RKD
 from distillkit.losses.triplet import Triplet
 
@@ -20,6 +20,7 @@ __all__ = [
     "Logits",
     "MetricLearning",
     "MultiHead",
+    "RecentContextual",
     "RelationalSS",
     "RelationalTS",
     "Triplet",

@@ -1,9 +1,10 @@
 """The plugin interface: `Loss`, the `Step` that it is given, and the `Context` that it is set up in."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from distillkit.errors import DistillkitError
@@ -59,9 +60,9 @@ class Step(Networks[Output]):
 class NetworkInfo:
     dim: int
     stage_channels: tuple[int, ...]  # empty unless a loss of the phase needs stages
-    # Both are computed on first use, from each training image without augmentation.
-    embeddings: Callable[[], Tensor]  # (images, dim)
-    stage_features: Callable[[], list[Tensor]]  # four of (images, channels): each stage's mean
+    # Goes through the unaugmented training images in order, some thousands at a time. Each item holds their
+    # embeddings, then each stage's mean, as (images, channels).
+    features: Callable[[], Iterator[tuple[Tensor, ...]]]
 
 
 @dataclass
@@ -74,7 +75,7 @@ class Context(Networks[NetworkInfo]):
 
     def teacher_embeddings(self) -> Tensor:
         """(images, dim), indexed by `Step.image_ids`, as the teacher is at the start of the phase."""
-        return self.teacher.embeddings()
+        return torch.cat([embeddings.clone() for embeddings, *_ in self.teacher.features()])
 
 
 class Loss(nn.Module):

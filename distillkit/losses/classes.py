@@ -6,25 +6,34 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from distillkit.losses.base import Context, LearnerLoss, Loss, Step
+from distillkit.losses.base import Context, LearnerLoss, Loss, NetworkInfo, Step
+
+
+def class_means(network: NetworkInfo, context: Context, stages: int = 0) -> list[Tensor]:
+    """For the embedding and then the first few stages, each class's mean, as (classes, channels)."""
+    assert context.labels is not None
+    sums = [torch.zeros(context.classes, width) for width in (network.dim, *network.stage_channels[:stages])]
+    done = 0
+    for features in network.features():
+        labels = context.labels[done : (done := done + len(features[0]))]
+        for total, values in zip(sums, features):
+            total.index_add_(0, labels, values)
+    return [total.div_(context.labels.bincount()[:, None]) for total in sums]
 
 
 class CosineClassifier(nn.Module):
-    """Each class's row starts as the mean of its images' features. Rows get sparse gradients."""
+    """Its rows start as the class means, whose memory it takes over. They get sparse gradients."""
 
     centre: Tensor
 
-    def __init__(self, features: Tensor, context: Context, scale: float, centred: bool = False) -> None:
+    def __init__(self, means: Tensor, scale: float, centred: bool = False) -> None:
         super().__init__()
-        assert context.labels is not None
         # Shallow features all point the same way; their differences show only once the mean is gone.
-        self.register_buffer("centre", features.mean(0) if centred else torch.zeros(features.shape[1]))
-        rows = torch.zeros(context.classes, features.shape[1]).index_add_(0, context.labels, features)
-        rows.addr_(context.labels.bincount().float(), self.centre, alpha=-1)
-        self.rows = nn.Parameter(F.normalize(rows, out=rows))
+        self.register_buffer("centre", means.mean(0) * centred)
+        self.rows = nn.Parameter(F.normalize(means.sub_(self.centre), out=means))
         self.scale = scale
 
     def forward(self, features: Tensor, classes: Tensor) -> Tensor:
@@ -61,15 +70,20 @@ def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float) -> 
 
 
 class Classify(ClassLoss, LearnerLoss):
-    """Cross-entropy of a cosine classifier on the learner's embedding."""
+    """Cross-entropy of a cosine classifier on the learner's embedding; a margin makes it CosFace."""
+
+    def __init__(self, margin: NonNegativeFloat = 0, **options: Any) -> None:
+        super().__init__(**options)
+        self.margin = margin
 
     def setup(self, context: Context) -> None:
         super().setup(context)
-        self.classifier = CosineClassifier(self.own(context).embeddings(), context, self.scale)
+        self.classifier = CosineClassifier(class_means(self.own(context), context)[0], self.scale)
 
     def forward(self, step: Step) -> Tensor:
         classes, targets = self.sample_classes(step)
-        return F.cross_entropy(self.classifier(self.own(step).embedding, classes), targets)
+        logits = self.classifier(self.own(step).embedding, classes)
+        return F.cross_entropy(logits - self.scale * self.margin * F.one_hot(targets, len(classes)), targets)
 
 
 class Logits(ClassLoss):
@@ -81,8 +95,8 @@ class Logits(ClassLoss):
 
     def setup(self, context: Context) -> None:
         super().setup(context)
-        self.teacher_head = CosineClassifier(context.teacher.embeddings(), context, self.scale)
-        self.student_head = CosineClassifier(context.student.embeddings(), context, self.scale)
+        self.teacher_head = CosineClassifier(class_means(context.teacher, context)[0], self.scale)
+        self.student_head = CosineClassifier(class_means(context.student, context)[0], self.scale)
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         classes, targets = self.sample_classes(step)

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 
 from distillkit.errors import DistillkitError
 from distillkit.losses.base import Context, NetworkInfo, Step
-from distillkit.losses.classes import ClassLoss, CosineClassifier, soft_cross_entropy
+from distillkit.losses.classes import ClassLoss, CosineClassifier, class_means, soft_cross_entropy
 from distillkit.models.encoder import Output
 from distillkit.models.projection import least_squares
-
-FITTED_IMAGES = 4096
 
 
 class MultiHead(ClassLoss):
@@ -49,8 +47,9 @@ class MultiHead(ClassLoss):
 
     def setup(self, context: Context) -> None:
         super().setup(context)
-        self.teacher_heads, teacher_stage3 = self._classifiers(context.teacher, context)
-        self.student_heads, student_stage3 = self._classifiers(context.student, context)
+        self.teacher_heads = self._classifiers(context.teacher, context)
+        self.student_heads = self._classifiers(context.student, context)
+        teacher_stage3, student_stage3 = (next(network.features())[3] for network in (context.teacher, context.student))
         # Nothing could train the teacher's feature head but towards a constant, so it is a fixed rotation.
         self.register_buffer("teacher_centre", teacher_stage3.mean(0))
         self.register_buffer(
@@ -60,11 +59,10 @@ class MultiHead(ClassLoss):
         self.student_features = nn.Linear(student_stage3.shape[1], self.feature_dim)
         self.student_features.load_state_dict({"weight": weight, "bias": bias})
 
-    def _classifiers(self, network: NetworkInfo, context: Context) -> tuple[nn.ModuleList, Tensor]:
-        first, second, third = network.stage_features()[:3]
-        heads = [CosineClassifier(features, context, self.scale, centred=True) for features in (first, second)]
-        heads.append(CosineClassifier(network.embeddings(), context, self.scale))
-        return nn.ModuleList(heads), third[:: max(1, len(third) // FITTED_IMAGES)].clone()
+    def _classifiers(self, network: NetworkInfo, context: Context) -> nn.ModuleList:
+        last, *shallow = class_means(network, context, stages=2)
+        heads = [CosineClassifier(means, self.scale, centred=True) for means in shallow]
+        return nn.ModuleList([*heads, CosineClassifier(last, self.scale)])
 
     def teacher_feature_head(self, stage3: Tensor) -> Tensor:
         return F.normalize((stage3 - self.teacher_centre) @ self.teacher_features.T, dim=-1)

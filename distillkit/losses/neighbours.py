@@ -1,5 +1,6 @@
 """Losses on a view's similarities to its nearest neighbours in the teacher's space."""
 
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -46,6 +47,16 @@ class Contextual(_Neighbours):
             (values / t).log_softmax(1) for values, t in zip(self.similarities(step), self.temperatures)
         )
         return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+class RecentContextual(Contextual):
+    """Contextual similarity against the teacher's last `k` views, which cost no pass over the training set."""
+
+    def setup(self, context: Context) -> None:
+        self.register_buffer("stored", torch.zeros(0, context.teacher.dim))
+
+    def after_step(self, step: Step) -> None:
+        self.stored = torch.cat([step.teacher.embedding.flatten(0, 1), self.stored])[: self.k - 1]
 
 
 class D3still(_Neighbours):

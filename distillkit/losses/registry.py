@@ -19,6 +19,7 @@ BUILT_IN: dict[str, type[Loss]] = {
     "classify": losses.Classify,
     "logits": losses.Logits,
     "contextual": losses.Contextual,
+    "recent_contextual": losses.RecentContextual,
     "d3still": losses.D3still,
     "rkd": losses.RKD,
     "pkt": losses.PKT,

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from distillkit.models.encoder import Encoder
 
+WHITENING_FLOOR = 0.5  # of the mean variance; few images say little about the quiet directions
+
 
 def _covariance(centred: Tensor, shrinkage: float) -> Tensor:
     covariance = centred.T @ centred / len(centred)
@@ -38,8 +40,8 @@ def least_squares(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 def whitening(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     features = features.double()
     mean = features.mean(0)
-    variances, directions = torch.linalg.eigh(_covariance(features - mean, 0.1))
-    weight = (directions * (variances + 1e-3 * variances.mean()).rsqrt()).T.flip(0)[:dim]
+    variances, directions = torch.linalg.eigh(_covariance(features - mean, 0))
+    weight = (directions * (variances + WHITENING_FLOOR * variances.mean() + 1e-12).rsqrt()).T.flip(0)[:dim]
     return weight, -weight @ mean
 
 

@@ -22,7 +22,9 @@ class RowResults:
 
 
 def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, Any]:
-    rows = [{"name": name, "errors": row.errors} | _describe(row, setting) for name, row in results.items()]
+    rows: list[dict[str, Any]] = [
+        {"name": name, "errors": row.errors} | _describe(row, setting) for name, row in results.items()
+    ]
     scores = {row["name"]: row["scores"] for row in rows if "scores" in row}
     baseline = rows[0].get("scores", {})
     for row in (row for row in rows[1:] if "scores" in row):

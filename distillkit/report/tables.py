@@ -106,6 +106,6 @@ def edits_table(metrics: dict[str, Any]) -> Table | None:
     by_setting = {
         name: scores["top1_by_edit"] for name, scores in metrics["retrieval"].items() if "top1_by_edit" in scores
     }
-    edits = next(iter(by_setting.values()), {})
+    edits: dict[str, float] = next(iter(by_setting.values()), {})
     rows = [[edit, *(percent(scores.get(edit)) for scores in by_setting.values())] for edit in edits]
     return Table(["top-1 by edit", *by_setting], rows) if rows else None

@@ -60,7 +60,7 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
             index.add_with_ids(vectors, ids)
     name = f"neighbours-{uuid4().hex[:12]}.faiss"
     with replacing(store.folder / name) as scratch, scratch.open("wb") as file:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
     store.set("structure", {"file": name, "factory": factory, "built_for": built_for})
     return name
 

@@ -132,9 +132,8 @@ def _embed_changed(files: list[str], known: Known, model: Model, changes: _Chang
 
     wanted = {}
     for entry in map_ahead(_describe, (path for path in files if not is_current(path))):
-        number, old = known.get(entry.path, (0, None))
-        if old and entry.digest and entry.digest == old.digest:
-            changes.restamped[number] = entry.stamp
+        if entry.path in known and entry.digest and entry.digest == known[entry.path][1].digest:
+            changes.restamped[known[entry.path][0]] = entry.stamp
         else:
             wanted[entry.path] = entry
     paths, vectors = embed_files(model, list(wanted))

@@ -43,7 +43,7 @@ class RunState:
     @classmethod
     def load(cls, source: Path | io.BytesIO, device: torch.device) -> "RunState":
         try:
-            stored = torch.load(source, map_location="cpu", weights_only=True)
+            stored = torch.load(source, map_location="cpu", weights_only=True, mmap=isinstance(source, Path))
         except Exception as error:
             raise DistillkitError(f"{source} is damaged; delete it to train from the start") from error
         networks = {

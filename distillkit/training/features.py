@@ -1,7 +1,6 @@
 """Features of the unaugmented training images: for losses' set-up, and for starting projections."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from distillkit.recipe.schema import Student
 from distillkit.training.resources import Resources
 
 FOR_A_MEAN, FOR_A_COVARIANCE = 256, 2048
+CHUNK = 8192
 
 
 def sample_of(items: list[Item], count: int) -> list[Item]:
@@ -36,7 +36,7 @@ def start_projection(encoder: Encoder, resources: Resources, aligned_to: Encoder
     if aligned_to:
         set_projection(encoder, *least_squares(*_readable(features, resources.embedder(aligned_to, items))))
     else:
-        set_projection(encoder, *principal_components(*_readable(features), encoder.spec.dim))
+        set_projection(encoder, *principal_components(_readable(features)[0], encoder.spec.dim))
 
 
 def finish_student(student: Encoder, settings: Student, resources: Resources) -> None:
@@ -44,7 +44,7 @@ def finish_student(student: Encoder, settings: Student, resources: Resources) ->
     train = resources.dataset.train
     if settings.whiten:
         features = resources.embedder(student.unprojected(), sample_of(train, 8 * FOR_A_COVARIANCE))
-        set_projection(student, *whitening(*_readable(features), settings.whiten))
+        set_projection(student, *whitening(_readable(features)[0], settings.whiten))
     if settings.background:
         student.background = _readable(resources.embedder(student, sample_of(train, settings.background)))[0].half()
 
@@ -52,10 +52,11 @@ def finish_student(student: Encoder, settings: Student, resources: Resources) ->
 def network_info(encoder: Encoder, stages: bool, resources: Resources) -> NetworkInfo:
     channels = encoder.stage_channels() if stages else ()
 
-    @cache
-    def columns() -> Sequence[Tensor]:
+    def features() -> Iterator[tuple[Tensor, ...]]:
         """One pass gives the embeddings and the stages. An image that became unreadable has zeros."""
-        rows = torch.from_numpy(resources.embedder(encoder, resources.dataset.train, stages)).nan_to_num_()
-        return rows.split([encoder.spec.dim, *channels], dim=1)
+        train = resources.dataset.train
+        for start in range(0, len(train), CHUNK):
+            rows = torch.from_numpy(resources.embedder(encoder, train[start : start + CHUNK], stages)).nan_to_num_()
+            yield rows.split([encoder.spec.dim, *channels], dim=1)
 
-    return NetworkInfo(encoder.spec.dim, channels, lambda: columns()[0], lambda: list(columns()[1:]))
+    return NetworkInfo(encoder.spec.dim, channels, features)

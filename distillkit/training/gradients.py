@@ -40,7 +40,7 @@ class Gradients:
         self.piece, self.images_in_memory = plan_pieces(list(learners.values()), views, resources)
         self.calls: dict[str, Any] = {role: torch.compile(net) if compiled else net for role, net in learners.items()}
         modules = (*learners.values(), objective.modules)
-        self.parameters = [
+        self.parameters: list[Tensor] = [
             parameter for module in modules for parameter in module.parameters() if parameter.requires_grad
         ]
         self._targets: Output | None = None
@@ -48,7 +48,8 @@ class Gradients:
 
     def compute(self, batch: Batch, index: int) -> tuple[dict[str, Tensor], Step | None]:
         """Set every parameter's `grad`. Returns the loss terms, and the detached batch if `after_step` wants it."""
-        objective, terms, whole, everything = self.objective, {}, None, range(len(batch.ids))
+        objective, whole, everything = self.objective, None, range(len(batch.ids))
+        terms: dict[str, Tensor] = {}
         if self.teacher and not self.stages:
             teacher = self.teacher
             self._targets = self._shrinking(lambda: teacher.targets(batch))
@@ -107,7 +108,8 @@ class Gradients:
                 for name, term in (terms | {"loss": total.detach()}).items():
                     sums[name] = sums.get(name, 0) + term * share
             if roots:
-                torch.autograd.backward(*zip(*roots))
+                tensors, gradients = zip(*roots)
+                torch.autograd.backward(tensors, gradients)
         return sums, pieces
 
     def _forward(self, batch: Batch, rows: range) -> Outputs:

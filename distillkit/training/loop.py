@@ -40,7 +40,7 @@ class PhaseLoop:
         self.batches = Batches(phase, resources, self.seed, objective.needs("labels"), largest)
         self.step, self.steps, self.views = 0, self.batches.steps, 0
         self._set_up_losses(present)
-        self.teacher = frozen and FrozenTeacher(frozen, self.batches, resources)
+        self.teacher = FrozenTeacher(frozen, self.batches, resources) if frozen else None
         wish = resources.runtime.compile
         repays = resources.device.type == "cuda" and self.steps * phase.batch * phase.views.count > COMPILE_REPAYS_VIEWS
         compiled = repays if wish == "auto" else wish

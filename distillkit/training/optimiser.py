@@ -22,6 +22,11 @@ def one_cycle(step: int, steps: int, warmup: float) -> float:
     return low + (1 - low) * (1 + math.cos(math.pi * distance)) / 2
 
 
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A channels-last tensor with its axes in the order of its memory."""
+    return tensor if tensor.is_contiguous() or tensor.ndim != 4 else tensor.movedim(1, -1)
+
+
 class Optimiser:
     """AdamW, and on request Muon for the backbones' weight matrices."""
 
@@ -30,7 +35,9 @@ class Optimiser:
         self.momenta = {p: torch.zeros_like(p) for p in backbone_weights} if phase.optimizer == "muon" else {}
         # timm's and torch's Muon classes always use bf16, which crawls on a processor without it.
         self.dtype = torch.bfloat16 if bf16 else torch.float32
-        others = [p for p in parameters if p not in self.momenta]
+        # Fused AdamW copies every tensor that is not contiguous, so it gets channels-last weights as they lie.
+        self.aliases = {p: _as_stored(p.detach()) for p in parameters if p not in self.momenta}
+        others = self.aliases.values()
         groups = [
             {"params": [p for p in others if p.ndim > 0], "weight_decay": phase.weight_decay},
             {"params": [p for p in others if p.ndim == 0], "weight_decay": 0},  # GeM's exponent
@@ -52,14 +59,17 @@ class Optimiser:
                 parameter.index_add_(0, rows.indices()[0], rows.values(), alpha=-self.phase.table_lr * rate)
             elif parameter.grad is not None and parameter in self.momenta:
                 self._muon_step(parameter, parameter.grad, self.phase.lr * rate)
+        for parameter, alias in self.aliases.items():
+            alias.grad = None if parameter.grad is None else _as_stored(parameter.grad)
         for group in self.adam.param_groups:
             group["lr"] = self.phase.lr * rate
         self.adam.step()
+        self.adam.zero_grad()
 
     def _muon_step(self, weight: Tensor, gradient: Tensor, lr: float) -> None:
         """Nesterov momentum, orthogonalised, so that a step moves the weight equally in all its directions."""
         direction = gradient.lerp(self.momenta[weight].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
-        weight, direction = weight.movedim(1, -1), direction.movedim(1, -1)  # as channels-last lies in memory
+        weight, direction = _as_stored(weight), _as_stored(direction)
         matrix = zeropower_via_newtonschulz(direction.flatten(1), *NEWTON_SCHULZ, eps=1e-12, dtype=self.dtype)
         weight.mul_(1 - lr * self.phase.weight_decay)
         weight.add_(matrix.reshape(weight.shape), alpha=-lr * ADAM_STEP_SIZE * max(matrix.shape) ** 0.5)

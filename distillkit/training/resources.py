@@ -30,4 +30,4 @@ class Resources:
 
     @cached_property
     def val(self) -> Scorer | None:
-        return self.dataset.val and Scorer(self.dataset.val, self.embedder, self.recipe.data.split_seed)
+        return Scorer(self.dataset.val, self.embedder, self.recipe.data.split_seed) if self.dataset.val else None

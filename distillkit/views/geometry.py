@@ -26,7 +26,7 @@ class Crop(ViewStep):
     def draw(self, rng: np.random.Generator, aspects: np.ndarray) -> Drawn:
         shape = len(aspects), CROP_TRIES
         area = rng.uniform(*self.area, shape)
-        stretch = np.exp(rng.uniform(*np.log(self.ratio), shape)) / aspects[:, None]
+        stretch = np.exp(rng.uniform(np.log(self.ratio[0]), np.log(self.ratio[1]), shape)) / aspects[:, None]
         tries = np.sqrt(np.stack([area * stretch, area / stretch], -1))
         allowed = aspects.clip(*self.ratio) / aspects
         largest = np.stack([allowed, 1 / allowed], -1).clip(max=1)  # where no try fits

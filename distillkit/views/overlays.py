@@ -81,7 +81,9 @@ class Shape(ViewStep):
 
     def render(self, images: Tensor, params: Params) -> Tensor:
         start, end = params["box"][:, None, None].split(2, -1)
-        offsets = (create_meshgrid(*images.shape[2:], device=images.device) + 1 - start - end) / (end - start)
+        offsets = (create_meshgrid(images.shape[2], images.shape[3], device=images.device) + 1 - start - end) / (
+            end - start
+        )
         reach = torch.where(params["round"][:, None, None], offsets.norm(dim=-1), offsets.abs().amax(-1))
         return _paint(images, (reach < 1)[:, None], params)
 

@@ -1,6 +1,6 @@
 """A recipe's view steps, and drawing their parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ class SomeOf:
         return places < rng.integers(self.fewest, self.most + 1, count)
 
 
-STEPS: dict[str, type[ViewStep] | type[SomeOf]] = {
+STEPS: dict[str, Callable[..., ViewStep | SomeOf]] = {
     "crop": geometry.Crop,
     "flip": geometry.Flip,
     "rotate": geometry.Rotate,

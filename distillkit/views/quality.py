@@ -48,7 +48,7 @@ class Noise(ViewStep):
 class Jpeg(ViewStep):
     def __init__(self, quality: tuple[Quality, Quality] = (15, 90), **options: Any) -> None:
         super().__init__(**options)
-        self.quality = sorted(quality)
+        self.quality = min(quality), max(quality)
 
     def draw(self, rng: np.random.Generator, aspects: np.ndarray) -> Drawn:
         return {"quality": rng.uniform(*self.quality, len(aspects))}

@@ -7,31 +7,33 @@ phases:
   joint:
     learn: [teacher, student]
     views:
-      count: 2
       steps:
-        crop: {area: [0.3, 1], ratio: [0.5, 2], p: 0.4}
-        flip: {p: 0.3}
+        crop: {area: [0.15, 1], ratio: [0.6, 1.67], p: 0.6}
+        flip: {}
+        rotate: {degrees: 40, p: 0.35}
+        jitter: {p: 0.4}
+        grey: {p: 0.25}
+        paste: {p: 0.25}
         some_of:
-          n: [1, 3]
+          n: [0, 2]
           steps:
-            rotate: {}
             turn: {p: 0.3}
             perspective: {p: 0.5}
-            jitter: {}
-            grey: {}
             text: {}
             shape: {p: 0.5}
             pad: {}
-            paste: {}
             blur: {}
             rescale: {p: 0.5}
             noise: {p: 0.5}
             jpeg: {}
     losses:
       multi_head: {soft1: 0.2, soft2: 0.2, distance3: 0.2, hard_teacher: 0.2, hard_student: 0.2, temperature: 4}
-    batch: 128
+    # The patent says nothing of the optimiser.
+    optimizer: muon
+    batch: 256
     epochs: 30
-    lr: 1e-4
+    lr: 8e-4
+    warmup: 0.1
 tune:
   ranges:
     phases.joint.losses.multi_head.soft1: &weight {low: 0.02, high: 1, log: true}

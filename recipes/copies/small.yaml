@@ -4,5 +4,5 @@ teacher: {backbone: resnet50.tv_in1k, size: 128}
 student: {size: 128}
 phases:
   joint:
-    batch: 16
-    steps: 150
+    batch: 64
+    steps: 200

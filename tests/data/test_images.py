@@ -87,5 +87,7 @@ def test_listing_follows_links_and_passes_over_the_rest(tmp_path):
     (root / "notes.txt").touch()
     (root / "linked").symlink_to(tmp_path / "elsewhere")
     (root / "Å b" / "loop").symlink_to(root)
+    (root / "alias").symlink_to(root / "Å b")
+    (root / "self").symlink_to(root / "self")
     (root / "up").symlink_to(tmp_path)
     assert [os.path.relpath(path, root) for path in find_images(root)] == ["linked/2.png", "Å b/1.JPG"]

@@ -93,6 +93,15 @@ def test_contextual(step):
     )
 
 
+def test_recent_contextual_remembers_the_teachers_last_views(step):
+    assert value(loss := losses.RecentContextual(k=15, teacher_temperature=0.1, student_temperature=0.5), step) == 0
+    for _ in range(2):
+        loss.after_step(earlier := step_of(random_output(), random_output().apply(torch.Tensor.detach)))
+    assert len(loss.stored) == 14 and torch.equal(loss.stored[:12], earlier.teacher.embedding.flatten(0, 1))
+    expected = fmean(kl(softmax(t, 0.1), softmax(s, 0.5)) for t, s in neighbour_similarities(loss, step))
+    assert loss(step).item() == pytest.approx(expected)
+
+
 def test_d3still(step):
     found = value(loss := losses.D3still(k=5), step)
     expected = {"feature": [], "inconsistent": [], "consistent": []}
@@ -146,8 +155,10 @@ def logits(head, features):
     return [[head.scale * x @ row / np.linalg.norm(x) / np.linalg.norm(row) for row in rows] for x in features]
 
 
-def hard(rows):
-    return fmean(-log(softmax(row)[label]) for row, label in zip(rows, np.repeat(LABELS, 3)))
+def hard(rows, handicap=0):
+    return fmean(
+        -log(softmax(row - handicap * np.eye(4)[label])[label]) for row, label in zip(rows, np.repeat(LABELS, 3))
+    )
 
 
 def soft(student, teacher, temperature):
@@ -158,9 +169,16 @@ def soft(student, teacher, temperature):
 def test_classify_and_logits(step):
     s, t = arrays(step)
     assert value(loss := losses.Classify(), step) == pytest.approx(hard(logits(loss.classifier, s)))
+    assert value(loss := losses.Classify(margin=0.2), step) == pytest.approx(hard(logits(loss.classifier, s), 20 * 0.2))
     found = value(loss := losses.Logits(temperature=3), step)
     student, teacher = logits(loss.student_head, s), logits(loss.teacher_head, t)
     assert found == pytest.approx({"soft": soft(student, teacher, 3), "teacher": hard(teacher)})
+
+
+def test_a_classifier_starts_from_each_classs_features():
+    (loss := losses.Classify()).setup(context := context_of())
+    means = torch.cat([part[0] for part in context.student.features()]).view(3, 4, 6).mean(0)
+    torch.testing.assert_close(loss.classifier.rows.detach(), torch.nn.functional.normalize(means))
 
 
 def test_many_classes_are_sampled_around_the_batchs_own(step):

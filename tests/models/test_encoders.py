@@ -96,7 +96,9 @@ def test_whitening_evens_out_the_variances():
     torch.manual_seed(0)
     features = torch.randn(4000, 6) * torch.arange(1, 7) + 3
     weight, bias = whitening(features, 4)
-    torch.testing.assert_close((features.double() @ weight.T + bias).T.cov(), torch.eye(4).double(), atol=0.05, rtol=0)
+    variances = torch.arange(6.0, 0, -1).double().square()
+    expected = (variances / (variances + variances.mean() / 2))[:4].diag()
+    torch.testing.assert_close((features.double() @ weight.T + bias).T.cov(), expected, atol=0.03, rtol=0)
 
 
 def test_a_saved_model_loads_offline_in_a_new_process(finished, tmp_path):

@@ -111,6 +111,17 @@ def test_muon_moves_all_directions_alike_and_spares_a_frozen_stage(recipe):
     assert moves["layer1.0.conv1.weight"].square().mean().sqrt().item() == pytest.approx(0.2 * 0.01, rel=0.5)
 
 
+def test_the_update_is_plain_adamw(recipe):
+    loop = loop_for(recipe, "distill", **{"phases.distill.weight_decay": 0.5})
+    computed(loop)
+    twins = {p: p.detach().clone() for p in loop.gradients.parameters}
+    for parameter, twin in twins.items():
+        twin.grad = parameter.grad.clone()
+    loop.optimiser.step(1)
+    torch.optim.AdamW(twins.values(), lr=1e-3, weight_decay=0.5).step()
+    torch.testing.assert_close(list(twins), list(twins.values()))
+
+
 def test_uncoupled_views_differ(recipe):
     views = loop_for(recipe, "distill", **{"phases.distill.views.coupled": False}).batches.load(0).views
     assert not np.allclose(views["teacher"]["crop"]["box"], views["student"]["crop"]["box"])

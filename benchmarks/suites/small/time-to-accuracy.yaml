@@ -1,0 +1,7 @@
+# What reuse and the recommended recipe do to the student's time and score, with one teacher.
+base: aml/small
+variants:
+  aml/small: {}
+  reuse 8: {phases.distill.reuse: 8}
+  best/asymmetric-small: {base: best/asymmetric-small}
+  the same, cut short: {base: best/asymmetric-small, phases.distill: {steps: 80, reuse: 4}}

@@ -1,0 +1,4 @@
+# The number of views of each image.
+base: aml/small
+grid:
+  phases.distill.views.count: [8, 2, 4, 16]

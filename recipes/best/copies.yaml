@@ -1,0 +1,12 @@
+# The recommended copy detector: the student trains alone, then is whitened and normalises its scores.
+# Set data.root to a folder of originals.
+extends: copies/multi-head
+teacher: null
+student: {whiten: 512, background: 10000}
+phases:
+  joint:
+    learn: [student]
+    losses: {multi_head: null, classify: {margin: 0.15}}
+    epochs: 90
+    table_lr: 0.2
+tune: null
