@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from distillkit.errors import DistillkitError
 
 T = TypeVar("T")
+PATIENCE = timedelta(hours=24)  # the others wait while the leader reads every image
 
 
 class Team:
@@ -23,7 +25,7 @@ class Team:
             self.rank, self.size = state.process_index, state.num_processes
             self.device = device if device.type == "cpu" else state.device
             # Small agreements travel between the hosts' processors, so that they never wait for a GPU.
-            self._hosts: Any = dist.new_group(backend="gloo")
+            self._hosts: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
 
     @property
     def leads(self) -> bool:

@@ -43,7 +43,15 @@ COPIES = {
     "extends": "copies/small",
     "teacher": TINY | {"size": 32},
     "student": TINY | {"size": 32},
-    "phases": {"joint": {"views": {"count": 2}, "batch": 6, "steps": 3, "lr": 1e-3, "losses": {"multi_head": {"feature_dim": 8}}}},
+    "phases": {
+        "joint": {
+            "views": {"count": 2},
+            "batch": 6,
+            "steps": 3,
+            "lr": 1e-3,
+            "losses": {"multi_head": {"feature_dim": 8}},
+        }
+    },
     "runtime": RUNTIME,
 }
 

@@ -106,8 +106,10 @@ def duplicates(index: str, threshold: float | None, as_json: bool) -> None:
     from distillkit.console import printable
 
     with distillkit.Index(index) as opened:
-        for group in opened.duplicates(threshold):
-            click.echo(json.dumps(group) if as_json else "\n".join(map(printable, group)) + "\n")
+        groups = opened.duplicates(threshold)
+    for group in groups:
+        click.echo(json.dumps(group) if as_json else "\n".join(map(printable, group)) + "\n")
+    click.echo(f"{len(groups)} groups", err=True)
 
 
 @click.command()

@@ -15,6 +15,7 @@ from distillkit.recipe.schema import Data
 
 DEFAULT_VAL_FRACTION = 0.5
 MAX_HELD_OUT_UNLABELLED = 5000
+FEW_TO_RANK = 50
 
 
 def list_items(data: Data) -> list[Item]:
@@ -31,9 +32,9 @@ def list_items(data: Data) -> list[Item]:
     return readers[data.layout](data.root or Path())
 
 
-def load_dataset(data: Data, workers: int | None = None) -> Dataset:
+def load_dataset(data: Data, workers: int | None = None, stop_early: bool = True) -> Dataset:
     items = list_items(data)
-    unreadable = inspect_items(items, workers)
+    unreadable = inspect_items(items, workers, stop_early)
     items = [item for item in items if item.digest]
     if not items:
         raise DistillkitError(f"no readable images in {data.root}")
@@ -54,7 +55,7 @@ def split_items(items: list[Item], data: Data) -> Dataset:
     if not test:
         train, test = _hold_out(train, kind, data.test_fraction, ("test", data.split_seed))
     val_fraction = data.val_fraction or (DEFAULT_VAL_FRACTION if data.score_on == "val" else 0)
-    if val_fraction and not val:
+    if val_fraction and not val and (train or data.score_on == "val"):
         train, val = _hold_out(train, kind, val_fraction, ("val", data.split_seed))
     if data.score_on == "val":
         val, test = [], val
@@ -121,6 +122,8 @@ def _holdout(items: list[Item], kind: Kind) -> Holdout:
     sizes = Counter(item.label for item in gallery)
     if not holdout.queries or len(gallery) < 2:
         raise DistillkitError("the held-out images need at least one query and two gallery images")
+    if kind == "unlabelled" and len(gallery) < FEW_TO_RANK:
+        log.warning("any top 10 covers much of %d held-out images, so the agreement will read high", len(gallery))
     if kind == "classes" and not any(sizes[query.label] > holdout.same_images for query in holdout.queries):
         raise DistillkitError("no held-out query has another image of its class to find")
     return holdout

@@ -18,7 +18,7 @@ MAX_UNREADABLE = 0.01
 SETTLED_NANOSECONDS = 2 * 10**9  # a younger file could change again within its timestamps' resolution
 
 
-def inspect_items(items: list[Item], workers: int | None = None) -> dict[str, str]:
+def inspect_items(items: list[Item], workers: int | None = None, stop_early: bool = True) -> dict[str, str]:
     """Fill in digests and aspects, and return the unreadable files with their reasons."""
     unreadable: dict[str, str] = {}
     stamps = [file_stamp(item.path) for item in items]
@@ -33,21 +33,29 @@ def inspect_items(items: list[Item], workers: int | None = None) -> dict[str, st
     except sqlite3.DatabaseError:
         memo.unlink(missing_ok=True)
     fresh = [(item, stamp) for item, stamp in zip(items, stamps) if not item.digest]
-    with progress("checking images", len(fresh)) as advance:
-        for (item, _), reason in zip(fresh, map_ahead(_inspect, (item for item, _ in fresh), workers)):
-            if reason:
-                unreadable[item.path] = reason
-                note_unreadable(item.path, unreadable, len(items))
-            advance()
-    rows = [(os.fsencode(item.path), stamp, item.digest, item.aspect) for item, stamp in fresh if stamp and item.digest]
-    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(memo, timeout=60)) as known, known:
-        known.executemany("REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
+    try:
+        with progress("checking images", len(fresh)) as advance:
+            for (item, _), reason in zip(fresh, map_ahead(_inspect, (item for item, _ in fresh), workers)):
+                if reason:
+                    note_unreadable(item.path, reason, unreadable)
+                if reason and stop_early:
+                    refuse_many(unreadable, len(items))
+                advance()
+    finally:
+        rows = [(os.fsencode(i.path), stamp, i.digest, i.aspect) for i, stamp in fresh if stamp and i.digest]
+        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(memo, timeout=60)) as known, known:
+            known.executemany("REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
+    refuse_many(unreadable, len(items))
     return unreadable
 
 
-def note_unreadable(path: str, unreadable: dict[str, str], total: int) -> None:
-    """Name the file; stop once so many are bad that something larger is wrong. One alone never stops a run."""
-    log.warning("left out %s: %s", path, unreadable[path])
+def note_unreadable(path: str, reason: str, unreadable: dict[str, str]) -> None:
+    log.warning("left out %s: %s", path, reason)
+    unreadable[path] = reason
+
+
+def refuse_many(unreadable: dict[str, str], total: int) -> None:
+    """So many bad files mean that something larger is wrong. One alone never stops a run."""
     if len(unreadable) > max(1, MAX_UNREADABLE * total):
         listed = some([f"{name} ({reason})" for name, reason in unreadable.items()])
         raise DistillkitError(f"over {MAX_UNREADABLE:.0%} of the {total} images are unreadable: {listed}")
@@ -67,7 +75,7 @@ def _inspect(item: Item) -> str | None:
         image = load_image(item.path, at_least=64)
     except UnreadableImage as error:
         return error.reason
-    item.digest, item.aspect = file_digest(item.path), image.width / image.height
+    item.aspect, item.digest = image.width / image.height, file_digest(item.path)
     return None
 
 

@@ -29,6 +29,11 @@ def read_folders(root: Path, labelled: bool = True) -> list[Item]:
     splits = {root / top: SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
     others = [top for top in tops if root / top not in splits]
     has_splits = len(splits) > bool(others)  # one folder called "train" among others is a class
+    if not has_splits and any(path.is_dir() and not is_hidden(path.name) for top in splits for path in top.iterdir()):
+        raise DistillkitError(
+            f"{root} has a {next(iter(splits)).name} folder beside {some(others)}; "
+            "call the split folders train, val and test, or list the images in a manifest"
+        )
     if has_splits and others:
         log.warning("only the train, val and test folders of %s are used, not: %s", root, some(others))
     items = [

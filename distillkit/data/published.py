@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from distillkit.data.items import Item
-from distillkit.errors import DistillkitError
+from distillkit.errors import DistillkitError, first_line, some
 
 
 def _locate(root: Path, *names: str) -> Path:
@@ -31,7 +31,10 @@ def _by_class(path: Path, label: int, last_train_class: int) -> Item:
 def read_cub(root: Path) -> list[Item]:
     listing = _locate(root, "images.txt")
     labels = {image: int(label) for image, label in _rows(_locate(listing.parent, "image_class_labels.txt"), 2)}
-    return [_by_class(listing.parent / "images" / name, labels[image], 100) for image, name in _rows(listing, 2)]
+    names = {row[0]: row[1] for row in _rows(listing, 2)}
+    if unlabelled := sorted(names.keys() - labels.keys()):
+        raise DistillkitError(f"image_class_labels.txt in {listing.parent} lacks the images {some(unlabelled)}")
+    return [_by_class(listing.parent / "images" / name, labels[image], 100) for image, name in names.items()]
 
 
 def read_cars196(root: Path) -> list[Item]:
@@ -49,7 +52,13 @@ def read_cars196(root: Path) -> list[Item]:
 def _mat(path: Path) -> Any:
     from scipy.io import loadmat
 
-    return loadmat(path, squeeze_me=True)["annotations"].reshape(-1)
+    try:
+        rows = loadmat(path, squeeze_me=True)["annotations"].reshape(-1)
+    except Exception as error:  # a failed download is often a web page under this name
+        raise DistillkitError(f"{path} is not Cars196's annotation file: {first_line(error)}") from error
+    if "class" not in (rows.dtype.names or ()):
+        raise DistillkitError(f"{path} has no classes; the test annotations must be those with labels")
+    return rows
 
 
 def read_sop(root: Path) -> list[Item]:

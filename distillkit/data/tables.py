@@ -8,7 +8,8 @@ from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
-from distillkit.errors import DistillkitError
+from distillkit.console import log
+from distillkit.errors import DistillkitError, some
 
 HEADER_WITHIN_LINES = 30
 
@@ -58,6 +59,9 @@ def _find_header(
                 for name in (name for name in optional if name not in header):
                     if close := get_close_matches(name, header, n=1, cutoff=0.8):
                         raise DistillkitError(f"{path}, line {number}: rename the column {close[0]!r} to {name!r}")
+                absent = [name for name in optional if name not in header]
+                if absent and (unused := [name for name in header if name and name not in required + optional]):
+                    log.warning("%s has no column %s; these are not read: %s", path, " or ".join(absent), some(unused))
                 return number, delimiter, header
     raise DistillkitError(f"{path} has no header line that names the columns {' and '.join(required)}")
 

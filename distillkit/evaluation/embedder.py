@@ -10,7 +10,7 @@ import torch
 
 from distillkit import __version__
 from distillkit.cache import Cache
-from distillkit.data.inspection import load_item, note_unreadable
+from distillkit.data.inspection import load_item, note_unreadable, refuse_many
 from distillkit.data.items import Dataset, Item
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
@@ -54,6 +54,6 @@ class Embedder:
         """Record the files that failed on any process, and return their paths."""
         failures = {path: reason for found in self.team.share(failures) for path, reason in found.items()}
         for path in sorted(failures.keys() - self.dataset.unreadable.keys()):
-            self.dataset.unreadable[path] = failures[path]
-            note_unreadable(path, self.dataset.unreadable, self.dataset.size)
+            note_unreadable(path, failures[path], self.dataset.unreadable)
+            refuse_many(self.dataset.unreadable, self.dataset.size)
         return set(failures)

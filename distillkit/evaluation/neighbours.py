@@ -1,5 +1,6 @@
 """Nearest neighbours with faiss, and the score that a pair of images gets."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -30,8 +31,11 @@ def nearest(queries: np.ndarray, gallery: np.ndarray, k: int, leave_out_own: boo
 
     queries, gallery = as_matrices(queries, gallery)
     k = min(k + leave_out_own, len(gallery))
-    if len(queries) * len(gallery) > GPU_WORTHWHILE_PAIRS and k <= GPU_MAX_K and faiss.get_num_gpus():
-        places = faiss.knn_gpu(_gpu(), queries, gallery, k, vectorsMemoryLimit=2**30)[1]
+    torch = sys.modules.get("torch")  # faiss takes the GPU that this process already works on, and no other
+    worthwhile = len(queries) * len(gallery) > GPU_WORTHWHILE_PAIRS and k <= GPU_MAX_K
+    if worthwhile and torch and torch.cuda.is_initialized() and faiss.get_num_gpus():
+        device = torch.cuda.current_device()
+        places = faiss.knn_gpu(_gpu(), queries, gallery, k, device=device, vectorsMemoryLimit=2**30)[1]
     else:
         places = faiss.knn(queries, gallery, k)[1]
     if leave_out_own:

@@ -5,7 +5,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distillkit.console import log
+from distillkit.data.items import short_digests
 from distillkit.errors import DistillkitError, some
 from distillkit.experiments.folder import EVALUATIONS, MODELS, RECIPE, read_identity
 from distillkit.experiments.scoring import score_networks
@@ -17,6 +20,7 @@ from distillkit.models.spec import DESCRIPTION
 from distillkit.recipe.layers import file_layers, flatten_layers, override_layer
 from distillkit.recipe.schema import Recipe
 from distillkit.recipe.validation import validate
+from distillkit.training.resources import Resources
 
 SIZES = ("teacher.size", "student.size")
 
@@ -35,9 +39,18 @@ def scoring_recipe(folder: Path, networks: dict[str, Encoder], overrides: Mappin
     kept = {key: trained[key] for key in ("data", "runtime")}
     if "data.root" in overrides:
         kept["data"].pop("gallery_embeddings", None)
-        if kept["data"]["layout"] == "demo":
-            kept["data"]["layout"] = "folders"
     return validate(Recipe, flatten_layers([kept | saved, override_layer(overrides)]))
+
+
+def _data_to_score(folder: Path, networks: dict[str, Encoder], overrides: Mapping[str, Any]) -> Resources:
+    """Other data needs nothing held out. The run's own, also in a new place, keeps the run's split."""
+    if "data.root" in overrides:
+        everything = {"data.test_fraction": 1, "data.val_fraction": None, "data.score_on": "test"}
+        resources = open_resources(scoring_recipe(folder, networks, everything | dict(overrides)))
+        digests = short_digests(resources.dataset.test.items)
+        if not any(np.isin(digests, network.trained_on.numpy()).any() for network in networks.values()):
+            return resources
+    return open_resources(scoring_recipe(folder, networks, overrides))
 
 
 def evaluate(run_dir: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -49,8 +62,8 @@ def evaluate(run_dir: PathLike, overrides: Mapping[str, Any] | None = None) -> d
             f"{some(idle)} cannot change saved models; evaluate takes data.*, runtime.*, {some(SIZES)}"
         )
     networks = load_networks(folder)
-    recipe = scoring_recipe(folder, networks, overrides)
-    resources = open_resources(recipe)
+    resources = _data_to_score(folder, networks, overrides)
+    recipe = resources.recipe
     if resources.dataset.kind == "unlabelled" and "teacher" not in networks:
         raise DistillkitError("without labels, a model is scored by its agreement with a teacher, and the run has none")
     for role, network in networks.items():

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from distillkit.console import log
+from distillkit.data.dataset import FEW_TO_RANK
 from distillkit.data.images import load_image
 from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError
 from distillkit.evaluation.neighbours import cosines, nearest
 from distillkit.evaluation.protocols import AGREEMENT_RANK, overlap
 from distillkit.experiments.evaluate import load_networks, scoring_recipe
-from distillkit.experiments.folder import MARKER
+from distillkit.experiments.folder import MARKER, MODELS
 from distillkit.experiments.scoring import settings_for
 from distillkit.experiments.setup import open_resources
 from distillkit.files import PathLike, refuse_to_replace, replacing
@@ -43,7 +45,7 @@ def export(
         raise DistillkitError(f"{model} is a file; export takes a model folder")
     encoder = load_encoder(folder)
     exact, paths = TorchModel(encoder), find_images(images, allow_none=not images)
-    if int8 and not paths and not (folder.parent / MARKER).exists():
+    if int8 and not paths and not (folder.name in MODELS and (folder.parent / MARKER).exists()):
         raise DistillkitError("--int8 needs images like your queries to calibrate on; give them with --images")
     run = _RunData(folder) if int8 and not paths else None
     paths = np.random.default_rng(0).permutation(run.train if run else paths).tolist()
@@ -80,6 +82,8 @@ def _check(exported: Model, exact: Model, paths: list[str], expected: np.ndarray
 
 def _compare(found: np.ndarray, expected: np.ndarray) -> dict[str, float]:
     """Without labels, the score is how much of fp32's top 10 the int8 queries keep."""
+    if len(found) < FEW_TO_RANK:
+        log.warning("any top 10 covers much of %d images, so judge by the cosine, or give more", len(found))
     kept = overlap(*(nearest(queries, expected, AGREEMENT_RANK, True) for queries in (found, expected)))
     return {"int8_cosine": float(cosines(found, expected).mean()), "agreement_at_10_with_fp32": float(kept.mean())}
 

@@ -34,7 +34,8 @@ def adopt(
             advice = "Choose another --out, or pass --overwrite to discard that run"
             raise DistillkitError("\n  ".join([f"{folder} holds a different run:", *changes]) + f"\n{advice}")
     # The results go first, so that a kill in between never leaves them under the new identity.
-    remove(*(folder / name for name in results))
+    was_ours = (folder / marker).exists()  # in anyone else's folder, a `teacher` folder is theirs
+    remove(*(folder / name for name in results if was_ours or (folder / name).is_file()))
     write_json(folder / marker, {"format": RUN_FORMAT, "identity": identity})
 
 

@@ -39,9 +39,11 @@ def refuse_torchrun(command: str) -> None:
         raise DistillkitError(f"start {command} without torchrun")
 
 
-def open_resources(recipe: Recipe) -> Resources:
+def open_resources(recipe: Recipe, stop_early: bool = True) -> Resources:
     team = Team(choose_device(recipe.runtime.device))
-    return Resources(recipe, team.by_leader(lambda: load_dataset(recipe.data, recipe.runtime.workers)), team)
+    return Resources(
+        recipe, team.by_leader(lambda: load_dataset(recipe.data, recipe.runtime.workers, stop_early)), team
+    )
 
 
 @dataclass
@@ -50,8 +52,8 @@ class Setup:
     networks: dict[str, Encoder]
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Setup":
-        resources = open_resources(recipe)
+    def of(cls, recipe: Recipe, stop_early: bool = True) -> "Setup":
+        resources = open_resources(recipe, stop_early)
         networks: dict[str, Encoder] = {}
         whole_image = resources.dataset.kind == "copies"
         for role, settings in (("teacher", recipe.teacher), ("student", recipe.student)):
@@ -125,7 +127,7 @@ def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:
 
 def check(recipe: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Validate a recipe, its plugins, its data and its networks, and say what a run would do."""
-    setup = Setup.of(load_recipe(recipe, overrides))
+    setup = Setup.of(load_recipe(recipe, overrides), stop_early=False)
     dataset, phases = setup.resources.dataset, setup.resources.recipe.phases
     return {
         "data": dataset.summary() | {"test_images_trained_on": count_seen(setup.networks, dataset)},

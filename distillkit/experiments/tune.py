@@ -9,7 +9,7 @@ import optuna
 from optuna.trial import TrialState
 
 from distillkit.console import log
-from distillkit.errors import DistillkitError, Interrupted, RecipeError
+from distillkit.errors import DistillkitError, Interrupted, RecipeError, some
 from distillkit.experiments.folder import MODELS, adopt
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.setup import Setup, count_seen, refuse_torchrun
@@ -42,6 +42,7 @@ def tune(
         raise RecipeError(
             "tune.ranges: missing; give some, as in tune: {ranges: {phases.distill.lr: {low: 1e-5, high: 1e-3}}}"
         )
+    plan = _applicable(plan, base)
     if on_data := [key for key in plan.ranges if key.partition(".")[0] in ("data", "seed")]:
         raise RecipeError(f"tune.ranges.{on_data[0]}: trials must share their data and seed")
     _recipe_at(layers, plan, {key: span.example for key, span in plan.ranges.items()})
@@ -65,6 +66,23 @@ def tune(
         "validation_score": study.best_value,
         "recipe": str(folder / BEST),
     }
+
+
+def _applicable(plan: Tune, recipe: Recipe) -> Tune:
+    """An inherited range must not bring back a loss, a view step or a phase that the recipe removed."""
+
+    def has_parent(key: str) -> bool:
+        node: Any = recipe.as_plain()
+        for part in key.split(".")[:-1]:
+            node = node.get(part) if isinstance(node, dict) else None
+        return node is not None
+
+    ranges = {key: span for key, span in plan.ranges.items() if has_parent(key)}
+    if absent := [key for key in plan.ranges if key not in ranges]:
+        log.warning("not tuned, since the recipe has no such part: %s", some(absent))
+    if not ranges:
+        raise RecipeError("tune.ranges: none of them applies to this recipe")
+    return Tune(trials=plan.trials, ranges=ranges, sum_to_one=[key for key in plan.sum_to_one if key in ranges])
 
 
 def _settings(plan: Tune, drawn: dict[str, Any]) -> dict[str, Any]:

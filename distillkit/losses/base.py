@@ -72,6 +72,7 @@ class Context(Networks[NetworkInfo]):
     labels: Tensor | None  # of each training image
     views: int  # of each image in a step
     steps: int
+    resumed: bool = False  # if so, a checkpoint is about to replace the parameters' and buffers' values
 
     def teacher_embeddings(self) -> Tensor:
         """(images, dim), indexed by `Step.image_ids`, as the teacher is at the start of the phase."""

@@ -17,7 +17,7 @@ def class_means(network: NetworkInfo, context: Context, stages: int = 0) -> list
     assert context.labels is not None
     sums = [torch.zeros(context.classes, width) for width in (network.dim, *network.stage_channels[:stages])]
     done = 0
-    for features in network.features():
+    for features in () if context.resumed else network.features():
         labels = context.labels[done : (done := done + len(features[0]))]
         for total, values in zip(sums, features):
             total.index_add_(0, labels, values)

@@ -72,7 +72,7 @@ class MultiHead(ClassLoss):
 
     def read(self, output: Output, heads: nn.ModuleList, classes: Tensor) -> tuple[list[Tensor], Tensor]:
         """The three classifiers' logits, and the pooled third stage."""
-        first, second, third = (stage.mean((-2, -1), dtype=output.raw.dtype) for stage in output.stages[:3])
+        first, second, third = (stage.mean((-2, -1), dtype=output.raw.dtype) for stage in output.maps[:3])
         return [head(features, classes) for head, features in zip(heads, (first, second, output.embedding))], third
 
     def forward(self, step: Step) -> dict[str, Tensor]:

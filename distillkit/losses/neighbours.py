@@ -1,6 +1,5 @@
 """Losses on a view's similarities to its nearest neighbours in the teacher's space."""
 
-
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt

@@ -39,7 +39,7 @@ def _from_backbone(network: Network, teacher: Encoder | None) -> Encoder:
     ).preprocessed(size=network.size or preprocessing.size)
     if teacher:  # both must see the same part of an image
         spec = spec.preprocessed(crop_fraction=teacher.spec.preprocessing.crop_fraction, interpolation="bilinear")
-    elif spec.pool != "native":
+    elif spec.pool != "native" and spec.architecture:
         spec = spec.preprocessed(crop_fraction=0.875, interpolation="bilinear")
     encoder = Encoder(module, spec)
     if not spec.projected:

@@ -2,21 +2,27 @@
 
 import ctypes
 import platform
+import re
 from functools import cache
 
 import torch
 
 from distillkit.errors import DistillkitError
+from distillkit.recipe.schema import DEVICES
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    if not re.fullmatch(DEVICES, name):
+        raise DistillkitError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise DistillkitError(f"the device {name} is not there; torch sees {torch.cuda.device_count()} GPUs")
     if device.type == "cpu":
         _keep_freed_memory()
+    elif device.index is not None:
+        torch.cuda.set_device(device)
     return device
 
 

@@ -29,7 +29,7 @@ class Output:
     def stages(self) -> tuple[Tensor, ...]:
         if not self.maps:
             raise DistillkitError('a loss that reads `stages` must say so: needs = {"stages"}')
-        return self.maps
+        return tuple(stage.to(self.raw.dtype) for stage in self.maps)  # autocast leaves them in bf16
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -27,7 +27,7 @@ def frozen_copy(encoder: Encoder) -> Encoder:
                 setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))  # timm's norm holds the activation
     # Being declared next to each other does not prove that one feeds the other, so compare the results.
     probe = torch.rand(1, 3, encoder.size, encoder.size, generator=torch.Generator().manual_seed(0)).to(encoder.device)
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
         expected, found = encoder(probe).raw, frozen.place(encoder.device)(probe).raw
     tolerance = 1e-4 if encoder.device.type == "cpu" else 1e-2  # cuDNN multiplies in TF32
     return (

@@ -96,8 +96,7 @@ def _anchor(value: Any, folder: Path, key: str = "") -> Any:
 def flatten_layers(layers: list[Layer]) -> Layer:
     merged: Layer = {}
     for number, layer in enumerate(layers):
-        teacher = section(layer, "teacher")
-        if teacher.get("weights") or ":" in str(teacher.get("backbone")):
+        if _brings_teacher(layer):
             # Permission counts only from here on: an earlier one was given for another teacher.
             wishes = [section(later, "teacher").get("retrain") for later in layers[number:]]
             if not next((wish for wish in reversed(wishes) if wish is not None), False):
@@ -112,8 +111,16 @@ def section(layer: Any, key: str) -> Layer:
     return value if isinstance(value, dict) else {}
 
 
+def _brings_teacher(layer: Layer) -> bool:
+    teacher = section(layer, "teacher")
+    return bool(teacher.get("weights")) or ":" in str(teacher.get("backbone"))
+
+
 def _spare_teacher(inherited: Layer, layer: Layer) -> Layer:
     """Drop whatever inherited setting would train or reshape the teacher that this layer brings."""
+    only_new_weights = _brings_teacher(inherited) and "backbone" not in section(layer, "teacher")
+    if only_new_weights and not section(inherited, "teacher").get("retrain"):
+        return inherited  # those settings describe the user's own model already
     phases = {}
     for name, phase in section(inherited, "phases").items():
         learn = phase.get("learn") if isinstance(phase, dict) else None
@@ -128,10 +135,12 @@ def _spare_teacher(inherited: Layer, layer: Layer) -> Layer:
     return inherited | {"teacher": teacher, "phases": phases}
 
 
-def _alternatives(path: tuple[str, ...], key: str, value: Any) -> tuple[str, ...]:
+def _alternatives(inherited: Layer, path: tuple[str, ...], key: str, value: Any) -> tuple[str, ...]:
     """The inherited keys that setting this one clears."""
     if len(path) == 2 and path[0] == "phases":
         return {"steps": ("epochs", "epoch_images"), "epochs": ("steps",)}.get(key, ())
+    if (path, key) == (("data",), "root") and inherited.get("layout") == "demo":
+        return ("layout",)
     if path not in (("teacher",), ("student",)):
         return ()
     if key == "weights" and not os.path.isfile(str(value)):
@@ -140,7 +149,9 @@ def _alternatives(path: tuple[str, ...], key: str, value: Any) -> tuple[str, ...
 
 
 def _merge(inherited: Layer, layer: Layer, path: tuple[str, ...]) -> Layer:
-    cleared = {old for key, value in layer.items() if value is not None for old in _alternatives(path, key, value)}
+    cleared = {
+        old for key, value in layer.items() if value is not None for old in _alternatives(inherited, path, key, value)
+    }
     merged = {key: value for key, value in inherited.items() if key not in cleared}
     for key, value in layer.items():
         if value is None and key in inherited:
@@ -152,6 +163,8 @@ def _merge(inherited: Layer, layer: Layer, path: tuple[str, ...]) -> Layer:
             merged[key] = _merge(old, value, (*path, key))
         else:
             merged[key] = value
+    if path[-1:] == ("steps",) and merged.keys() <= layer.keys():  # a layer that names every step sets their order
+        return {key: merged[key] for key in layer if key in merged}
     return merged
 
 

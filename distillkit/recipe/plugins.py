@@ -1,5 +1,6 @@
 """Finding users' code by `file.py:Name` or `package.module:Name`."""
 
+import ast
 import importlib
 import inspect
 import sys
@@ -57,4 +58,19 @@ def source_digest(thing: Any) -> str | None:
         for module in modules
         if module and module.__name__.partition(".")[0] not in ("distillkit", "torch") and hasattr(module, "__file__")
     ]
-    return digest([file_digest(path) for path in paths if path and Path(path).is_file()]) if paths else None
+    sources = _with_helpers([Path(path) for path in paths if path and Path(path).is_file()])
+    return digest([file_digest(path) for path in sources]) if sources else None
+
+
+def _with_helpers(sources: list[Path]) -> list[Path]:
+    """Add the modules and packages beside these files that they import."""
+    for path in sources:  # grows as it goes
+        for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                module = getattr(node, "module", None)
+                for name in [module] if module else [alias.name for alias in node.names]:
+                    place = path.parent / name.partition(".")[0]
+                    if place.name != "distillkit" and path.parent.name not in ("site-packages", "dist-packages"):
+                        found = [place.with_suffix(".py"), *sorted(place.rglob("*.py"))]
+                        sources += [helper for helper in found if helper.is_file() and helper not in sources]
+    return sources

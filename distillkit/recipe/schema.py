@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import model_validator as validator
 
+DEVICES = r"^(auto|cpu|cuda(:\d+)?)$"
 Role = Literal["teacher", "student"]
 Pool = Literal["gem", "avg", "max", "native"]
 Options = dict[str, Any]
@@ -30,6 +31,8 @@ class Data(Strict):
 
     @validator(mode="after")
     def _has_root(self) -> Self:
+        if self.root and self.layout == "demo":
+            raise ValueError("the demo layout brings its own images; name another layout for data.root")
         if self.root is None and self.layout != "demo":
             raise ValueError("say where the images are, as in data.root=/path/to/photos")
         return self
@@ -127,7 +130,7 @@ class Phase(Strict):
 
 
 class Runtime(Strict):
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=DEVICES)] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     teacher_precision: Literal["auto", "int8", "float"] = "auto"
     compile: Literal["auto"] | bool = "auto"

@@ -1,6 +1,7 @@
 """Creating an index, and bringing it up to date."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import numpy as np
 from distillkit.data.images import map_ahead
 from distillkit.data.inspection import file_stamp
 from distillkit.data.listing import as_list, find_images
-from distillkit.errors import DistillkitError
+from distillkit.errors import DistillkitError, some
 from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.files import PathLike, claim_folder, file_digest, remove
 from distillkit.models.base import Model
@@ -45,15 +46,19 @@ def index(
     folder, sources = Path(out), [os.path.abspath(source) for source in as_list(images)]
     archives = [source for source in sources if source.lower().endswith(".npz")]
     places = [source for source in sources if source not in archives]
-    files = find_images(places, allow_none=bool(archives) or (folder / DATABASE).exists())
+    files = find_images(places, allow_none=bool(archives) or ((folder / DATABASE).exists() and not overwrite))
     loaded = load_model(model, device)
     from distillkit.search.structure import check_factory, update_structure  # faiss must load after torch
 
     check_factory(factory or "auto", loaded.spec.dim)
     galleries = [OwnGallery.read(Path(archive)) for archive in archives]
+    if len(galleries) > 1:
+        names = Counter(file or name for gallery in galleries for name, file in zip(gallery.names, gallery.files))
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise DistillkitError(f"more than one of the .npz files has a row for {some(repeated)}")
     verified = [gallery.verify(loaded) for gallery in galleries]
     with claim_folder(folder, MARKER, overwrite):
-        if not _belongs_to(folder, Path(model), overwrite):
+        if overwrite or not _holds_index(folder, Path(model)):
             start_index(folder, Path(model), loaded.spec)
         with closing(Store(folder, create=True)) as store:
             with store.transaction():
@@ -83,19 +88,17 @@ def index(
     }
 
 
-def _belongs_to(folder: Path, model: Path, overwrite: bool) -> bool:
-    """Whether the folder holds this model's index."""
+def _holds_index(folder: Path, model: Path) -> bool:
+    """Refuses another model's index."""
     if not (folder / MARKER).exists():
         return False
     description = read_description(folder)
-    if not (folder / DATABASE).exists():
-        return False
-    if description["model"] != model_identity(model) and not overwrite:
+    if (folder / DATABASE).exists() and description["model"] != model_identity(model):
         raise DistillkitError(
             f"{model} is not the gallery model of {folder} (space {description['space']}), and only that one adds to "
             "it; its copy is in the index. Pass --overwrite to discard the index and start again"
         )
-    return description["model"] == model_identity(model)
+    return (folder / DATABASE).exists()
 
 
 def _deleted(known: Known, files: list[str], folders: list[str], prune: bool) -> list[int]:

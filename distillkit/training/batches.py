@@ -94,6 +94,8 @@ class Batches:
             yield batch
 
     def load(self, step: int, left_out: Collection[str] = ()) -> Batch | None:
+        if self._stream:
+            torch.cuda.set_device(self._stream.device)  # a new thread starts on the first GPU
         position, train, team = self.position(step), self.resources.dataset.train, self.resources.team
         ids = np.array([image for image in self.sampler(position) if train[image].path not in left_out])
         if len(ids) < team.size:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import BackendCompilerFailed
 
 from distillkit.console import log
-from distillkit.errors import DistillkitError
+from distillkit.errors import DistillkitError, first_line
 from distillkit.losses.base import Step
 from distillkit.models.encoder import Encoder, Output
 from distillkit.training.batches import Batch
@@ -52,10 +53,10 @@ class Gradients:
         terms: dict[str, Tensor] = {}
         if self.teacher and not self.stages:
             teacher = self.teacher
-            self._targets = self._shrinking(lambda: teacher.targets(batch))
+            self._targets = self._retrying(lambda: teacher.targets(batch))
         self._reset({})
         if objective.whole_batch:
-            whole = self._join(self._shrinking(lambda: self._first_pass(batch)), batch)
+            whole = self._join(self._retrying(lambda: self._first_pass(batch)), batch)
             whole |= {role: whole[role].apply(torch.Tensor.requires_grad_) for role in self.learners}
             total, terms = objective.evaluate(objective.whole_batch, self._step(whole, batch, everything, index))
             if total.requires_grad:
@@ -63,7 +64,7 @@ class Gradients:
             terms["loss"] = total.detach()
         # Every process has all of these losses' own gradients, and the processes' gradients are summed.
         earlier = {p: p.grad / self.resources.team.size for p in self.parameters if p.grad is not None}
-        sums, pieces = self._shrinking(lambda: self._second_pass(batch, index, whole, earlier))
+        sums, pieces = self._retrying(lambda: self._second_pass(batch, index, whole, earlier))
         self._add_up(sums)
         terms |= {name: terms.get(name, 0) + value for name, value in sums.items()}
         if not objective.stateful:
@@ -171,6 +172,8 @@ class Gradients:
         found = [
             p.grad if p.grad is None else p.grad.coalesce().cpu() if p.grad.is_sparse else True for p in self.parameters
         ]
+        names = sorted({name for theirs in team.share(list(sums)) for name in theirs})
+        sums |= {name: torch.zeros((), device=team.device) for name in names if name not in sums}
         dense = []
         for parameter, everyone in zip(self.parameters, zip(*team.share(found))):
             if sparse := [gradient for gradient in everyone if isinstance(gradient, Tensor)]:
@@ -178,13 +181,20 @@ class Gradients:
             elif any(everyone):
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 dense.append(parameter.grad)
-        team.add_up([*dense, *sums.values()])
+        team.add_up([*dense, *(sums[name] for name in names)])
 
-    def _shrinking(self, work: Callable[[], T]) -> T:
-        """Try again with smaller pieces when memory runs out. The work must not talk to other processes."""
+    def _retrying(self, work: Callable[[], T]) -> T:
+        """Shrinks the pieces if memory runs out, and drops a compiler that fails. `work` must stay local."""
         while True:
             try:
                 return work()
+            except BackendCompilerFailed as error:
+                if self.resources.runtime.compile is True:
+                    raise
+                log.warning("going on without torch.compile: %s", first_line(error))
+                self.calls = dict(self.learners)
+                self._graphs.clear()
+                continue
             except torch.OutOfMemoryError:
                 if self.piece == 1 and not self.images_in_memory and (not self.teacher or self.teacher.at_once == 1):
                     raise DistillkitError("out of memory on a single image; lower views.count or the sizes") from None

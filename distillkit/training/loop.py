@@ -25,7 +25,9 @@ COMPILE_REPAYS_VIEWS = 1_000_000
 
 
 class PhaseLoop:
-    def __init__(self, name: str, networks: dict[str, Encoder], resources: Resources) -> None:
+    def __init__(
+        self, name: str, networks: dict[str, Encoder], resources: Resources, saved: dict[str, Any] | None = None
+    ) -> None:
         self.name, self.networks, self.resources = name, networks, resources
         self.phase = phase = resources.recipe.phases[name]
         self.seed = seed_from(resources.recipe.seed, name)
@@ -39,7 +41,7 @@ class PhaseLoop:
         largest = max(network.size for network in present.values())
         self.batches = Batches(phase, resources, self.seed, objective.needs("labels"), largest)
         self.step, self.steps, self.views = 0, self.batches.steps, 0
-        self._set_up_losses(present)
+        self._set_up_losses(present, resumed=saved is not None)
         self.teacher = FrozenTeacher(frozen, self.batches, resources) if frozen else None
         wish = resources.runtime.compile
         repays = resources.device.type == "cuda" and self.steps * phase.batch * phase.views.count > COMPILE_REPAYS_VIEWS
@@ -51,8 +53,10 @@ class PhaseLoop:
         self.terms: dict[str, Tensor] = {}
         self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
         self.best: dict[str, Any] = {}
+        if saved:
+            self._load_state(saved)
 
-    def _set_up_losses(self, present: dict[str, Encoder]) -> None:
+    def _set_up_losses(self, present: dict[str, Encoder], resumed: bool) -> None:
         resources, labels = self.resources, self.resources.dataset.labels
         context = Context(
             {
@@ -65,10 +69,11 @@ class PhaseLoop:
             labels=None if labels is None else torch.from_numpy(labels),
             views=self.phase.views.count,
             steps=self.steps,
+            resumed=resumed,
         )
         for loss in self.objective.losses.values():
             loss.setup(context)
-        self.objective.modules.to(resources.device)
+        self.objective.place(resources.device)
         resources.team.copy_from_leader([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
 
     def run(self) -> Iterator[None]:
@@ -94,6 +99,7 @@ class PhaseLoop:
         self.terms = terms | {"grad_norm": norm}
         self._watch_for_faults()
         self.optimiser.step(one_cycle(self.step, self.steps, self.phase.warmup))
+        torch.manual_seed(seed_from(self.seed, self.step, "after"))  # each process drew for its own pieces
         with torch.no_grad():
             for name in self.objective.stateful if whole_step else ():
                 self.objective.losses[name].after_step(whole_step)  # type: ignore[arg-type]
@@ -140,8 +146,8 @@ class PhaseLoop:
         losses, optimiser = self.objective.modules.state_dict(), self.optimiser.state()
         return {"step": self.step, "views": self.views, "best": self.best, "losses": losses, "optimiser": optimiser}
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def _load_state(self, state: dict[str, Any]) -> None:
         self.step, self.views, self.best = state["step"], state["views"], state["best"]
         self.objective.load_state(state["losses"])
-        self.objective.modules.to(self.resources.device)
+        self.objective.place(self.resources.device)
         self.optimiser.load_state(state["optimiser"])

@@ -28,8 +28,9 @@ def _bytes_per_view(learner: Encoder, resources: Resources) -> int:
     """What autograd keeps for one more view; the difference leaves out the weights."""
 
     def kept(count: int) -> int:
-        tensors: list[Tensor] = []
-        with torch.autograd.graph.saved_tensors_hooks(tensors.append, lambda _: tensors[0]), resources.autocast():
+        tensors: list[Tensor] = []  # detached, or the graph and this list would keep each other alive
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: tensors.append(saved.detach()), lambda x: x)
+        with hooks, resources.autocast():
             learner(torch.zeros(count, 3, learner.size, learner.size, device=learner.device))
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 

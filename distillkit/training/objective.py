@@ -46,9 +46,15 @@ class Objective:
                         f"a tensor of shape {tuple(term.shape)}" if isinstance(term, Tensor) else type(term).__name__
                     )
                     raise DistillkitError(f"the loss {part} must return a scalar tensor or a dict of them, not {found}")
-                weighted.append(self.weights[name] * term.reshape(()))
-                terms[part] = term.detach().reshape(())
+                term = term.reshape(()).to(step.image_ids.device)
+                weighted.append(self.weights[name] * term)
+                terms[part] = term.detach()
         return torch.stack(weighted).sum(), terms
+
+    def place(self, device: torch.device) -> None:
+        """Plain tensor attributes move too, so that a plugin written on a CPU also runs on a GPU."""
+        for module in self.modules.to(device).modules():
+            vars(module).update({name: v.to(device) for name, v in vars(module).items() if isinstance(v, Tensor)})
 
     def load_state(self, state: dict[str, Any]) -> None:
         # A queue may have grown, or been started, since `setup`.

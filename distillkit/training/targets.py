@@ -1,7 +1,9 @@
 """The frozen teacher's outputs, computed the fastest way that is faithful, and kept for reuse."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -34,6 +36,7 @@ def cut_up(rows: range, most: int) -> list[range]:
 class FrozenTeacher:
     def __init__(self, teacher: Encoder, batches: Batches, resources: Resources) -> None:
         self.exact, self.batches, self.resources = teacher, batches, resources
+        self._writer = ThreadPoolExecutor(1)
         self.at_once = inference_batch(teacher)
         views = batches.distinct * batches.sampler.batch * batches.plan.count
         # Outputs that this run reads once are kept for other runs only if they would not flush the cache.
@@ -64,13 +67,21 @@ class FrozenTeacher:
 
     def targets(self, batch: Batch) -> Output:
         """For this process's rows, (rows, views, dim)."""
-        if self.keeps:
-            key = digest(self.key, batch.key("teacher"))
-            stored, saved = self.resources.cache.fetch(key, lambda: self._compute(batch).cpu().numpy())
-            self.resources.embedder.saved_seconds += saved * batch.first_use
-            raw = torch.from_numpy(stored).to(self.resources.device, non_blocking=True)
+        key, cache = digest(self.key, batch.key("teacher")), self.resources.cache
+        if self.keeps and (found := cache.read(key)):
+            self.resources.embedder.saved_seconds += found[1] * batch.first_use
+            raw = torch.from_numpy(found[0]).to(self.resources.device, non_blocking=True)
         else:
+            started = perf_counter()
             raw = self._compute(batch)
+
+            def keep() -> None:
+                cache.write(key, raw.cpu().numpy(), perf_counter() - started)
+
+            if self.keeps and raw.is_cuda:
+                self._writer.submit(keep)  # the copy waits for the GPU, which the step must not
+            elif self.keeps:
+                keep()
         return self.exact.finish(raw.unflatten(0, (len(batch.rows), -1)))
 
     def _compute(self, batch: Batch) -> Tensor:

@@ -45,7 +45,7 @@ class Trainer:
         if resumed:
             self._note_resume()
         self._rewrite_log()
-        if teacher_key and not resumed and self.recipe.teacher_phases:
+        if teacher_key and "student" not in self.state.networks:
             self._share_teacher(teacher_key)
         for name in self.recipe.phases:
             self._train_phase(name)
@@ -101,9 +101,7 @@ class Trainer:
             return {"seconds": perf_counter() - started, "cached_seconds": embedder.saved_seconds - saved_before}
 
         self._start_networks("student" in phase.learn, Objective(phase.losses, name).aligns)
-        loop = PhaseLoop(name, state.networks, self.resources)
-        if state.current:
-            loop.load_state(state.current["loop"])
+        loop = PhaseLoop(name, state.networks, self.resources, state.current["loop"] if state.current else None)
         log.info("phase %s: %d steps of %d images x %d views", name, loop.steps, phase.batch, phase.views.count)
         with deferred_signals() as self._signals, progress(name, loop.steps, loop.step) as advance:
             note = ""

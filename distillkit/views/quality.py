@@ -46,6 +46,8 @@ class Noise(ViewStep):
 
 
 class Jpeg(ViewStep):
+    on_host = ("quality",)
+
     def __init__(self, quality: tuple[Quality, Quality] = (15, 90), **options: Any) -> None:
         super().__init__(**options)
         self.quality = min(quality), max(quality)

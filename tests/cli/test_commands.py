@@ -85,7 +85,7 @@ def test_the_tutorial_runs_as_written(photos, tmp_path, monkeypatch):
     (tmp_path / "mine.yaml").write_text(docs_code("losses.md", "my_losses.py:Cosine"))
     command = shlex.split(docs_code("losses.md", "distillkit compare"))[1:]
     tiny = {
-        "data": f"{{layout: folders, root: {photos}}}",
+        "data.root": photos,
         "teacher": json.dumps(TINY),
         "phases.teacher.steps": 1,
         "phases.distill.steps": 2,
@@ -94,3 +94,17 @@ def test_the_tutorial_runs_as_written(photos, tmp_path, monkeypatch):
     rows = json.loads((tmp_path / command[command.index("--out") + 1] / "results.json").read_text())["rows"]
     assert result.exit_code == 0 and [row["name"] for row in rows] == ["quickstart", "mine"]
     assert rows[1]["difference"]["low"] <= rows[1]["difference"]["high"]
+
+
+def test_overwrite_spares_a_folder_that_only_shares_a_name(recipe, tmp_path):
+    (tmp_path / "teacher").mkdir()
+    (tmp_path / "teacher" / "model.py").write_text("mine")
+    assert cli("run", recipe, "--out", tmp_path, "--overwrite").exit_code == 0
+    assert (tmp_path / "teacher" / "model.py").read_text() == "mine"
+
+
+def test_check_names_every_unreadable_file(recipe, tmp_path):
+    for number in range(9):
+        (tmp_path / f"{number}.jpg").write_bytes(b"junk")
+    result = cli("check", recipe, f"data.root={tmp_path}")
+    assert result.exit_code == 1 and result.stderr.count("left out") == 9

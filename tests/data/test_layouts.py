@@ -198,3 +198,10 @@ def test_samplers():
     batches = [ClassSampler(classes, 12, 4, smallest=4, seed=1)(position) for position in range(20)]
     assert set(classes[np.concatenate(batches)]) == {2, 3, 4, 5}
     assert all(len(set(batch)) == 12 and set(np.bincount(classes[batch])) == {0, 4} for batch in batches)
+
+
+def test_an_unknown_split_folder_is_not_taken_for_classes(tmp_path):
+    for name in ("train", "eval"):
+        class_folders(tmp_path / name, classes=3)
+    with pytest.raises(DistillkitError, match="train folder beside eval"):
+        load_dataset(Data(root=tmp_path))

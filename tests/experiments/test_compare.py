@@ -68,8 +68,10 @@ def test_rows_with_other_splits_are_refused(recipe, tmp_path):
 
 
 def test_tune_resumes_never_scores_test_and_writes_a_recipe_that_runs(recipe, tmp_path, trained, monkeypatch):
+    span = {"low": 1e-4, "high": 0.1, "log": True}
     overrides = {
-        "tune": {"ranges": {"phases.distill.lr": {"low": 1e-4, "high": 0.1, "log": True}}},
+        "tune": {"ranges": {"phases.distill.lr": span, "phases.distill.losses.relational_ss.weight": span}},
+        "phases.distill.losses.relational_ss": None,
         "phases.distill.losses.trouble.type": f"{PLUGINS}:Trouble",
     }
     out = tmp_path / "a %20 study?"
@@ -85,6 +87,7 @@ def test_tune_resumes_never_scores_test_and_writes_a_recipe_that_runs(recipe, tm
     assert [metrics["scored_on"] for metrics in scored] == ["val", "val"]
     assert best["validation_score"] == max(metrics["retrieval"]["asymmetric"]["map"] for metrics in scored)
     assert load_recipe(out / "best.yaml").phases["distill"].lr == best["settings"]["phases.distill.lr"]
+    assert "relational_ss" not in (out / "best.yaml").read_text()
     assert run(out / "best.yaml", tmp_path / "best")["scored_on"] == "test"
 
 

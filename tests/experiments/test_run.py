@@ -134,7 +134,7 @@ def test_evaluate_on_other_data_and_on_seen_data(finished, photos, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "moved")
     before = snapshot(folder)
     assert evaluate(folder)["retrieval"] == json.loads((folder / "metrics.json").read_text())["retrieval"]
-    other = evaluate(folder, {"data.root": class_folders(tmp_path / "other", 4, first=50), "data.test_fraction": 1})
+    other = evaluate(folder, {"data.root": class_folders(tmp_path / "other", 4, first=50)})
     assert (other["data"]["queries"], other["data"]["test_images_trained_on"]) == (20, 0)
     assert (
         "35 test images were in the teacher's training data" in cli("evaluate", folder, "data.test_fraction=1").stderr

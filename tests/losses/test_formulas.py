@@ -94,7 +94,8 @@ def test_contextual(step):
 
 
 def test_recent_contextual_remembers_the_teachers_last_views(step):
-    assert value(loss := losses.RecentContextual(k=15, teacher_temperature=0.1, student_temperature=0.5), step) == 0
+    loss = losses.RecentContextual(k=15, teacher_temperature=0.1, student_temperature=0.5)
+    assert value(loss, step) == 0
     for _ in range(2):
         loss.after_step(earlier := step_of(random_output(), random_output().apply(torch.Tensor.detach)))
     assert len(loss.stored) == 14 and torch.equal(loss.stored[:12], earlier.teacher.embedding.flatten(0, 1))

@@ -8,6 +8,7 @@ from distillkit.errors import RecipeError
 from distillkit.experiments.setup import load_recipe
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.recipe.layers import file_layers, flatten_layers, override_layer, parse_overrides, shipped_recipes
+from distillkit.recipe.plugins import import_object, source_digest
 from distillkit.recipe.suite import read_rows
 from distillkit.recipe.text import parse_yaml, to_yaml
 
@@ -180,3 +181,29 @@ def test_any_override_gives_a_recipe_or_a_message(key, value):
     else:
         assert flatten_layers([resolved]) == resolved
     assert to_yaml(layers) == before
+
+
+def test_a_root_replaces_the_demo_images():
+    assert load_recipe("quickstart", ANYWHERE).data.layout == "folders"
+
+
+def test_naming_every_view_step_sets_their_order(recipe):
+    order = ["crop", "rotate", "flip", "jitter", "mixup"]
+    changed = load_recipe(recipe, {"phases.distill.views.steps": {name: {} for name in order}})
+    assert list(changed.phases["distill"].views.steps) == order
+
+
+def test_new_weights_for_an_own_model_keep_its_settings(recipe, finished, tmp_path):
+    own = {"weights": str(finished / "teacher/model.safetensors"), "size": 64, "pool": "max"}
+    mine = write_yaml(tmp_path / "mine.yaml", {"extends": str(recipe), "teacher": own})
+    teacher = load_recipe(mine, {"teacher.weights": finished / "student/model.safetensors"}).teacher
+    assert (teacher.size, teacher.pool, teacher.dim) == (64, "max", None)
+
+
+def test_a_plugins_identity_covers_the_files_that_it_imports(tmp_path):
+    (tmp_path / "mine.py").write_text("def make():\n    import beside_mine\n")
+    digests = set()
+    for text in ("x = 1", "x = 2"):
+        (tmp_path / "beside_mine.py").write_text(text)
+        digests.add(source_digest(import_object(f"{tmp_path}/mine.py:make")))
+    assert len(digests) == 2

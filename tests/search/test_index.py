@@ -93,7 +93,8 @@ def test_other_models_are_refused(finished, built, gallery, tmp_path):
         index(finished / "teacher", gallery, built)
     with pytest.raises(DistillkitError, match="not empty"):
         index(finished / "teacher", gallery, gallery)
-    assert index(tmp_path / "stranger", gallery, built, overwrite=True)["added"] == 20
+    for images, count in ((gallery, 20), (gallery / "100.png", 1)):
+        assert index(tmp_path / "stranger", images, built, overwrite=True)["entries"] == count
 
 
 def test_a_kill_just_before_the_commit_leaves_the_old_index(finished, built, gallery):

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -152,3 +155,18 @@ def test_the_teachers_shallow_classifiers_learn_and_no_feature_head_collapses(co
         assert torch.pdist(features).mean() > 0.3
         if role == "teacher":
             assert all((shallow.argmax(1) == labels).float().mean() > 5 / loss.classes for shallow in logits[:2])
+
+
+def test_under_bf16_the_teacher_is_folded_and_losses_get_fp32(recipe):
+    loop = loop_for(recipe, "distill", **{"runtime.precision": "bf16"})
+    output = loop.teacher.with_stages(torch.rand(2, 3, 48, 48))
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in loop.teacher._folded.modules())
+    assert output.maps[0].dtype == torch.bfloat16 and output.stages[0].dtype == output.raw.dtype == torch.float32
+
+
+def test_a_finished_phase_frees_its_networks(recipe):
+    list((loop := loop_for(recipe, "distill")).run())
+    weight = weakref.ref(loop.networks["student"].backbone.conv1[0].weight)
+    del loop
+    gc.collect()
+    assert weight() is None

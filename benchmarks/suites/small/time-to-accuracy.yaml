@@ -2,6 +2,6 @@
 base: aml/small
 variants:
   aml/small: {}
-  reuse 8: {phases.distill.reuse: 8}
+  reuse 4: {phases.distill.reuse: 4}
   best/asymmetric-small: {base: best/asymmetric-small}
-  the same, cut short: {base: best/asymmetric-small, phases.distill: {steps: 80, reuse: 4}}
+  the same, cut short: {base: best/asymmetric-small, phases.distill: {steps: 72, reuse: 4}}
