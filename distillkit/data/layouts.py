@@ -60,7 +60,7 @@ def read_manifest(root: Path, labelled: bool = True) -> list[Item]:
                 raise DistillkitError(f"the image {name!r} does not exist")
             if label == "" and labelled:
                 raise DistillkitError("the label is empty; fill it in, or set data.labelled=false")
-            label = label and unicodedata.normalize("NFC", label)
+            label = label and " ".join(unicodedata.normalize("NFC", label).split())
             split = None if split is None else _choose("split", split, SPLITS)
             items.append(Item(path, label, split, _choose("role", role, ROLES) if role else None))
         except DistillkitError as error:

@@ -56,21 +56,21 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def pair_scores(queries: np.ndarray, matches: np.ndarray, unit: bool, background: np.ndarray | None) -> np.ndarray:
     """For (n, dim) and (n, k, dim): the cosine of unit vectors, otherwise minus the distance.
 
-    With a background, a score is less what the query scores on unrelated images, so that one threshold
-    fits all queries. People index their training images, so neither image of the pair counts as unrelated.
+    With a background, a query's scores are less what it scores on unrelated images, so that one threshold
+    fits all queries. People index their training images, so the query and its best match never count as unrelated.
     """
 
     def similarity(others: np.ndarray) -> np.ndarray:
         return np.einsum("nd,nkd->nk", queries, others) if unit else -np.linalg.norm(others - queries[:, None], axis=2)
 
     scores = similarity(matches)
-    if background is None:
+    if background is None or not scores.size:
         return scores
     near = background[nearest(queries, background, BACKGROUND_CANDIDATES)]
-    alike = _unit(np.concatenate([queries[:, None], matches], 1)) @ _unit(near).transpose(0, 2, 1)
-    unrelated = np.maximum(alike[:, :1], alike[:, 1:]) < SAME_IMAGE_COSINE
-    counted = unrelated & (unrelated.cumsum(2) <= BACKGROUND_NEIGHBOURS)
-    return scores - (counted * similarity(near)[:, None]).sum(2) / np.maximum(counted.sum(2), 1)
+    best = matches[np.arange(len(queries)), scores.argmax(1)]
+    unrelated = np.maximum(cosines(queries[:, None], near), cosines(best[:, None], near)) < SAME_IMAGE_COSINE
+    counted = unrelated & (unrelated.cumsum(1) <= BACKGROUND_NEIGHBOURS)
+    return scores - ((counted * similarity(near)).sum(1) / np.maximum(counted.sum(1), 1))[:, None]
 
 
 def best_matches(

@@ -93,12 +93,12 @@ def comparison_table(summary: dict[str, Any]) -> Table:
         rows.append(
             [
                 row["name"],
-                row["setting"],
                 percent(row["mean"]) + ("" if row["std"] is None else f" ± {percent(row['std'])}"),
                 percent(difference["mean"], "+") + interval,
                 row.get("verdict", "baseline"),
                 percent(row["retrieval"][row["setting"]].get(second)),
                 percent(row["gap_closed"]),
+                row["setting"],
                 f"{row['gflops']:.2f}",
                 f"{row['latency_ms']:.1f}",
                 " + ".join(f"{seconds:.0f}" for seconds in row["phase_seconds"].values()),
@@ -107,12 +107,12 @@ def comparison_table(summary: dict[str, Any]) -> Table:
     titles = [METRIC_TITLES.get(name or "", "") for name in (summary["metric"], second)]
     header = [
         "row",
-        "setting",
         titles[0],
         "difference",
         "verdict",
         titles[1],
         "gap closed",
+        "setting",
         "GFLOPs",
         "ms",
         "training s",

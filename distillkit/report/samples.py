@@ -18,14 +18,14 @@ TYPICAL, WORST = 4, 4
 
 
 def views_gallery(views: Views, train: list[Item], sizes: dict[str, Preprocessing]) -> Gallery:
-    plan, items = ViewPlan(views.steps, STRIP_TILES), [train[0], train[len(train) // 2]]
+    plan, items = ViewPlan(views.steps, STRIP_TILES), [train[len(train) * part // 4] for part in range(4)]
     note = "Both networks get the same draw." if views.coupled else "Each network gets a draw of its own."
     gallery = Gallery("Training views", note, [])
     try:
         sources = {row: load_source(item, max(p.size for p in sizes.values())) for row, item in enumerate(items)}
     except UnreadableImage:
         return gallery
-    for row in sources:
+    for row in (0, 2):  # the images between are their partners
         gallery.samples.append([])
         for number, (role, preprocessing) in enumerate(sizes.items()):
             drawn = plan.draw(0 if views.coupled else number, items)

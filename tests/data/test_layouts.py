@@ -111,6 +111,11 @@ def test_a_bad_manifest_names_the_cause(manifest, content, message):
         listed("manifest", manifest)
 
 
+def test_labels_that_look_alike_are_one_class(manifest):
+    manifest.write_text(CLEAN.replace("007", "a\u00a0é").replace("NA", "a  e\u0301"), encoding="utf-8")
+    assert [row[1] for row in listed("manifest", manifest)[:2]] == ["a é", "a é"]
+
+
 def test_cub_ignores_the_classification_split(tmp_path):
     (root := tmp_path / "CUB_200_2011").mkdir()
     (root / "images.txt").write_text("1 100.Pelican/a.jpg\n2 101.Pelican/b.jpg\n")

@@ -110,6 +110,12 @@ def test_score_normalisation_leaves_out_the_querys_own_source():
         assert best_matches(query, source, 1, True, background)[0].item() == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_look_alike_in_the_background_does_not_overtake_the_source():
+    query, source, look_alike, *strangers = np.array([[1, 0, 0], [0.9, 0.436, 0], [0.85, 0, 0.527], *[[0, -1, 0]] * 3])
+    places = best_matches(query[None], np.stack([source, look_alike]), 2, True, np.stack([look_alike, *strangers]))[1]
+    assert places.tolist() == [[0, 1]]
+
+
 def test_no_winner_inside_the_noise():
     base, noisy, better = ({0: a, 1: b, 2: c} for a, b, c in ((0.5, 0.6, 0.7), (0.51, 0.62, 0.73), (0.7, 0.81, 0.92)))
     assert paired_difference(noisy, base) == pytest.approx({"mean": 0.02, "low": -0.00484, "high": 0.04484}, abs=1e-5)
