@@ -1,0 +1,12 @@
+# best/asymmetric-small with one of its changes undone at a time, for the same number of views.
+base: best/asymmetric-small
+set: {phases.distill.steps: 100}
+variants:
+  all changes: {}
+  no contextual loss: {phases.distill.losses.recent_contextual: null}
+  AdamW: {phases.distill: {optimizer: adamw, lr: 2e-4}}
+  last stage learns: {phases.distill.freeze_stages: []}
+  8 views of 6 images: {phases.distill: {batch: 6, views: {count: 8}}}
+  the paper's crops and mixup:
+    phases.distill.views.steps: {crop: {area: [0.08, 1]}, mixup: {}}
+  no reuse: {phases.distill.reuse: 1}
