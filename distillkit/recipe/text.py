@@ -24,12 +24,8 @@ def _yaml() -> YAML:
 
 def parse_yaml(text: str | bytes, source: object) -> Any:
     try:
-        depth = 0
-        for event in _yaml().parse(text):
-            depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise DistillkitError(f"{source} is nested more than {MAX_DEPTH} deep")
-        return _expand(_yaml().load(text), source)
+        _check_limits(text, source)
+        return _unshared(_yaml().load(text))
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem).partition(" with value")[0]
@@ -39,20 +35,33 @@ def parse_yaml(text: str | bytes, source: object) -> Any:
         raise DistillkitError(f"{source} is not valid UTF-8 YAML: {' '.join(str(error).split())}") from error
 
 
-def _expand(document: Any, source: object) -> Any:
-    """A copy without shared parts, so that an override never reaches through an alias."""
-    count = 0
+def _check_limits(text: str | bytes, source: object) -> None:
+    """Measures what the aliases would expand to, before anything expands them."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # values, depth
+    unclosed: list[tuple[str | None, int, int]] = [(None, 0, 0)]
+    for event in _yaml().parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            anchors[event.anchor] = MAX_VALUES, 0  # an alias inside itself never ends
+            unclosed.append((event.anchor, 1, 0))
+        elif isinstance(event, events.CollectionEndEvent | events.NodeEvent):
+            if isinstance(event, events.CollectionEndEvent):
+                anchor, values, inner = unclosed.pop()
+                values, depth = anchors[anchor] = values, inner + 1
+            else:
+                values, depth = anchors.get(event.anchor, (1, 0)) if isinstance(event, events.AliasEvent) else (1, 0)
+            parent, so_far, deepest = unclosed.pop()
+            unclosed.append((parent, so_far + values, max(deepest, depth)))
+        if len(unclosed) + unclosed[-1][2] > MAX_DEPTH + 1:
+            raise DistillkitError(f"{source} is nested more than {MAX_DEPTH} deep")
+        if unclosed[-1][1] > MAX_VALUES:
+            raise DistillkitError(f"{source} has over {MAX_VALUES} values once its aliases are expanded")
 
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal count
-        count += 1
-        if count > MAX_VALUES or depth > MAX_DEPTH:
-            raise DistillkitError(f"the aliases in {source} expand past {MAX_VALUES} values or {MAX_DEPTH} levels")
-        if isinstance(value, dict):
-            return {str(key): copy(item, depth + 1) for key, item in value.items()}
-        return [copy(item, depth + 1) for item in value] if isinstance(value, list) else value
 
-    return copy(document, 0)
+def _unshared(value: Any) -> Any:
+    """A copy, so that an override never reaches through an alias."""
+    if isinstance(value, dict):
+        return {str(key): _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

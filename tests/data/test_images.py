@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from distillkit import DistillkitError, load_image
 from distillkit.data.listing import find_images
+from distillkit.models.spec import Preprocessing
 
 
 def distance(first, second):
@@ -91,3 +92,12 @@ def test_listing_follows_links_and_passes_over_the_rest(tmp_path):
     (root / "self").symlink_to(root / "self")
     (root / "up").symlink_to(tmp_path)
     assert [os.path.relpath(path, root) for path in find_images(root)] == ["linked/2.png", "Å b/1.JPG"]
+
+
+def test_decoding_a_large_jpeg_small_gives_the_same_model_input(tmp_path):
+    rule = Preprocessing(size=96, mean=(0, 0, 0), std=(1, 1, 1))
+    texture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8))
+    path = save(texture.resize((2400, 1800)), tmp_path / "a.jpg")
+    small = load_image(path, rule.decode_size)
+    assert small.size == (300, 225)
+    assert np.abs(rule.pixels(small).astype(int) - rule.pixels(load_image(path))).mean() < 2

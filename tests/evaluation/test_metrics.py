@@ -99,6 +99,15 @@ def test_a_query_is_never_its_own_neighbour_even_among_twins():
     assert found.shape == (5, 2) and not (found == np.arange(5)[:, None]).any()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_faiss_on_the_gpu_finds_the_cpus_neighbours(monkeypatch):
+    vectors = np.random.default_rng(0).normal(size=(500, 16))
+    expected = nearest(vectors, vectors, 5)
+    torch.cuda.init()
+    monkeypatch.setattr("distillkit.evaluation.neighbours.GPU_WORTHWHILE_PAIRS", 0)
+    assert (nearest(vectors, vectors, 5) == expected).mean() > 0.99
+
+
 def test_score_normalisation_leaves_out_the_querys_own_source():
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(41, 32)).astype(np.float32)

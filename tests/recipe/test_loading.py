@@ -138,12 +138,16 @@ def test_yaml_as_people_write_it():
         ("a: " + "[" * 5000 + "]" * 5000, "nested more than"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "aliases"),
         ("a: &a [*a]", "aliases"),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),
+            "aliases",
+        ),
         ("#" * 300_000, "too large"),
         ("extends: recipe.yaml", "circle"),
         ("- a list", "key: value"),
         ("a: !!python/object/apply:os.getcwd []", "constructor"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
