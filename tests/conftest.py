@@ -49,5 +49,9 @@ def finished(tmp_path_factory, recipe, _own_cache):
 
 @pytest.fixture(scope="session")
 def finished_copies(tmp_path_factory, copies_recipe, _own_cache):
-    run(copies_recipe, folder := tmp_path_factory.mktemp("finished"), {"student.whiten": 16, "student.background": 50})
+    run(
+        copies_recipe,
+        folder := tmp_path_factory.mktemp("finished"),
+        {"student.whiten": 16, "student.whiten_stages": [2, 3], "student.background": 50},
+    )
     return folder

@@ -18,7 +18,7 @@ from distillkit.models.saved import save_encoder
 from distillkit.recipe.layers import recipe_name
 from distillkit.recipe.text import to_yaml
 from distillkit.report.runs import write_run_report
-from distillkit.training.features import finish_student
+from distillkit.training.finishing import finish_student
 from distillkit.training.resources import Resources
 from distillkit.training.trainer import Trainer, Watcher
 

@@ -77,6 +77,8 @@ def _data_misfits(recipe: Recipe, dataset: Dataset, networks: dict[str, Encoder]
     if not dataset.train and (recipe.phases or not all(network.spec.space for network in networks.values())):
         yield "data: no images are left to train on"
         return
+    if recipe.student and recipe.student.whiten_stages:
+        networks["student"].stage_channels()
     if recipe.data.gallery_embeddings and any("teacher" in phase.learn for phase in recipe.phases.values()):
         yield "data.gallery_embeddings: they would no longer match the teacher once a phase has trained it"
     if dataset.kind == "unlabelled" and not recipe.teacher:

@@ -71,11 +71,13 @@ class Encoder(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(spec.preprocessing, name)).view(3, 1, 1), persistent=False)
         self.eval()
-        self.pooled_dim = self._probe(lambda blank: self.pooled(blank)[0].shape[1], "run")
         if spec.projected:
-            self.projection = nn.Linear(self.pooled_dim, spec.dim)
+            self.projection = nn.Linear(self.pooled_dim(), spec.dim)
         else:
-            self.describe(dim=self.pooled_dim)
+            self.describe(dim=self.pooled_dim())
+
+    def pooled_dim(self) -> int:
+        return self._probe(lambda blank: self.pooled(blank)[0].shape[1], "run")
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -105,7 +107,7 @@ class Encoder(nn.Module):
 
     def unprojected(self) -> "Encoder":
         """Gives what the projection takes."""
-        variant = self.variant(self.spec.model_copy(update={"dim": self.pooled_dim, "normalize": True}))
+        variant = self.variant(self.spec.model_copy(update={"dim": self.pooled_dim(), "normalize": True}))
         variant.projection = None
         return variant
 
@@ -125,12 +127,16 @@ class Encoder(nn.Module):
         if not self.spec.architecture:
             features = self.backbone(images)
         else:
-            if stages:
+            if stages or self.spec.extra_stages:
                 features, maps = self.backbone.forward_intermediates(images, indices=self._stage_indices())
             else:
                 features = self.backbone.forward_features(images)
             features = self.backbone.forward_head(features) if self.spec.pool == "native" else self._as_map(features)
-        return self._pool(features.float()), tuple(maps)
+        pooled = self._pool(features.float())
+        if self.spec.extra_stages:
+            means = [maps[stage - 1].float().mean((2, 3)) for stage in self.spec.extra_stages]
+            pooled = torch.cat([F.normalize(part) for part in (*means, pooled)], 1)
+        return pooled, tuple(maps) if stages else ()
 
     def _pool(self, features: Tensor) -> Tensor:
         if features.ndim == 2:
@@ -193,7 +199,14 @@ class Encoder(nn.Module):
         architecture = spec.architecture and spec.architecture.partition(".")[0]
         normalisation = spec.preprocessing.mean, spec.preprocessing.std
         return digest(
-            architecture, spec.arguments, spec.code_digest, spec.pool, spec.normalize, normalisation, *tensors
+            architecture,
+            spec.arguments,
+            spec.code_digest,
+            spec.pool,
+            spec.extra_stages,
+            spec.normalize,
+            normalisation,
+            *tensors,
         )
 
     def enter_own_space(self) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from distillkit.models.encoder import Encoder
 
-WHITENING_FLOOR = 0.5  # of the mean variance; few images say little about the quiet directions
+WHITENING_FLOOR = 0.2  # of the mean variance; few images say little about the quiet directions
 
 
 def _covariance(centred: Tensor, shrinkage: float) -> Tensor:

@@ -58,6 +58,7 @@ class ModelSpec(BaseModel):
     arguments: dict[str, object] = {}
     code_digest: str | None = None
     pool: Pool
+    extra_stages: tuple[Literal[1, 2, 3], ...] = ()  # whose means go into the projection beside the last stage
     dim: int
     projected: bool
     normalize: bool = True

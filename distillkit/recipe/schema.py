@@ -77,6 +77,7 @@ class Teacher(Network):
 class Student(Network):
     init: Literal["teacher"] | None = None
     whiten: PositiveInt | None = None
+    whiten_stages: list[Literal[1, 2, 3]] = []
     background: NonNegativeInt = 0
 
     @validator(mode="after")

@@ -116,12 +116,15 @@ class Batches:
             self._stream.synchronize()  # on the loading thread, so training does not wait
         return batch
 
-    def sample(self, images: int, views: int, preprocessing: Preprocessing) -> Tensor:
+    def sample(self, images: int, views: int, preprocessing: Preprocessing, position: int = 0) -> Tensor:
         """Views like the phase's, of images from all over the training set; the same on every process."""
         train, plan = self.resources.dataset.train, ViewPlan(self.plan.settings, views)
-        items = [train[image] for image in ImageSampler(len(train), images, self.seed)(0)]
+        items = [train[image] for image in ImageSampler(len(train), images, self.seed)(position)]
         decoded = [(item, source) for item in items if isinstance(source := self._decode(item), Tensor)]
-        drawn, sources = plan.draw(self.seed, [item for item, _ in decoded]), dict(enumerate(s for _, s in decoded))
+        drawn, sources = (
+            plan.draw(self.seed + position, [item for item, _ in decoded]),
+            dict(enumerate(s for _, s in decoded)),
+        )
         return render(plan, drawn, sources, range(len(sources)), len(sources), preprocessing).flatten(0, 1)
 
     def _decode(self, item: Item) -> Tensor | UnreadableImage:

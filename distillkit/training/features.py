@@ -9,8 +9,7 @@ from torch import Tensor
 from distillkit.data.items import Item
 from distillkit.losses.base import NetworkInfo
 from distillkit.models.encoder import Encoder
-from distillkit.models.projection import least_squares, principal_components, set_projection, whitening
-from distillkit.recipe.schema import Student
+from distillkit.models.projection import least_squares, principal_components, set_projection
 from distillkit.training.resources import Resources
 
 FOR_A_MEAN, FOR_A_COVARIANCE = 256, 2048
@@ -22,7 +21,7 @@ def sample_of(items: list[Item], count: int) -> list[Item]:
     return items if len(items) <= count else sorted(items, key=lambda item: item.digest)[:count]
 
 
-def _readable(*arrays: np.ndarray) -> list[Tensor]:
+def readable_rows(*arrays: np.ndarray) -> list[Tensor]:
     rows = ~np.isnan(sum(array[:, 0] for array in arrays))
     return [torch.from_numpy(array[rows]) for array in arrays]
 
@@ -30,23 +29,13 @@ def _readable(*arrays: np.ndarray) -> list[Tensor]:
 def start_projection(encoder: Encoder, resources: Resources, aligned_to: Encoder | None = None) -> None:
     if encoder.spec.space:
         return
-    only_rotates = encoder.spec.dim >= encoder.pooled_dim and not aligned_to
+    only_rotates = encoder.spec.dim >= encoder.pooled_dim() and not aligned_to
     items = sample_of(resources.dataset.train, FOR_A_MEAN if only_rotates else FOR_A_COVARIANCE)
     features = resources.embedder(encoder.unprojected(), items)
     if aligned_to:
-        set_projection(encoder, *least_squares(*_readable(features, resources.embedder(aligned_to, items))))
+        set_projection(encoder, *least_squares(*readable_rows(features, resources.embedder(aligned_to, items))))
     else:
-        set_projection(encoder, *principal_components(_readable(features)[0], encoder.spec.dim))
-
-
-def finish_student(student: Encoder, settings: Student, resources: Resources) -> None:
-    """Whitening and the background for score normalisation, both from training images alone."""
-    train = resources.dataset.train
-    if settings.whiten:
-        features = resources.embedder(student.unprojected(), sample_of(train, 8 * FOR_A_COVARIANCE))
-        set_projection(student, *whitening(_readable(features)[0], settings.whiten))
-    if settings.background:
-        student.background = _readable(resources.embedder(student, sample_of(train, settings.background)))[0].half()
+        set_projection(encoder, *principal_components(readable_rows(features)[0], encoder.spec.dim))
 
 
 def network_info(encoder: Encoder, stages: bool, resources: Resources) -> NetworkInfo:

@@ -2,7 +2,10 @@
 # Set data.root to a folder of originals.
 extends: copies/multi-head
 teacher: null
-student: {whiten: 512, background: 10000}
+student:
+  whiten: 512
+  whiten_stages: [2, 3]  # they tell look-alikes apart better than the last stage, at no further cost
+  background: 10000
 phases:
   joint:
     learn: [student]

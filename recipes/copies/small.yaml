@@ -6,3 +6,5 @@ phases:
   joint:
     batch: 64
     steps: 200
+    losses:  # equal weights cost micro-AP on held-out originals
+      multi_head: {soft1: 0.01, soft2: 0.01, distance3: 0.08, hard_teacher: 0.45, hard_student: 0.45}

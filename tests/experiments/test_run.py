@@ -169,6 +169,7 @@ def test_copies_from_a_folder_of_originals(finished_copies):
     assert len(terms) == 5 and sum(terms) == pytest.approx(read_log(finished_copies)[0]["loss"])
     student = load_model(finished_copies / "student")
     assert student.spec.preprocessing.crop_fraction is None and student.background.shape == (21, 16)
+    assert student.encoder.projection.in_features == sum(student.encoder.stage_channels()[1:])
     assert student.spec.space != space(finished_copies / "teacher")
 
 

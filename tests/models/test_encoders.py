@@ -97,7 +97,7 @@ def test_whitening_evens_out_the_variances():
     features = torch.randn(4000, 6) * torch.arange(1, 7) + 3
     weight, bias = whitening(features, 4)
     variances = torch.arange(6.0, 0, -1).double().square()
-    expected = (variances / (variances + variances.mean() / 2))[:4].diag()
+    expected = (variances / (variances + variances.mean() / 5))[:4].diag()
     torch.testing.assert_close((features.double() @ weight.T + bias).T.cov(), expected, atol=0.03, rtol=0)
 
 

@@ -5,6 +5,8 @@ variants:
     teacher: null
     phases.joint: {learn: [student], losses: {multi_head: null, classify: {}}}
   multi-head: {}
+  equal weights:
+    phases.joint.losses.multi_head: {soft1: 0.2, soft2: 0.2, distance3: 0.2, hard_teacher: 0.2, hard_student: 0.2}
   no soft labels:
     phases.joint.losses.multi_head: {soft1: 0, soft2: 0, distance3: 0.4, hard_teacher: 0.3, hard_student: 0.3}
   no feature distance:
