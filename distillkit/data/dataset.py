@@ -13,7 +13,8 @@ from distillkit.errors import DistillkitError, some
 from distillkit.files import digest
 from distillkit.recipe.schema import Data
 
-DEFAULT_VAL_FRACTION = 0.5
+DEFAULT_VAL_FRACTION, FEW_CLASSES_VAL_FRACTION = 0.5, 0.3
+MIN_CLASSES_TO_SPLIT = 4
 MAX_HELD_OUT_UNLABELLED = 5000
 FEW_TO_RANK = 50
 
@@ -55,6 +56,9 @@ def split_items(items: list[Item], data: Data) -> Dataset:
     if not test:
         train, test = _hold_out(train, kind, data.test_fraction, ("test", data.split_seed))
     val_fraction = data.val_fraction or (DEFAULT_VAL_FRACTION if data.score_on == "val" else 0)
+    sizes = Counter(item.label for item in train).values() if kind == "classes" else ()
+    if data.val_fraction is None and MIN_CLASSES_TO_SPLIT <= len(sizes) < data.val_below_classes and min(sizes) > 1:
+        val_fraction = val_fraction or FEW_CLASSES_VAL_FRACTION
     if val_fraction and not val and (train or data.score_on == "val"):
         train, val = _hold_out(train, kind, val_fraction, ("val", data.split_seed))
     if data.score_on == "val":

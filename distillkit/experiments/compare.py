@@ -81,9 +81,12 @@ def compare(
 
 
 def _check_same_data(recipes: dict[str, Recipe]) -> Recipe:
+    def scored(recipe: Recipe) -> dict[str, Any]:
+        return recipe.data.model_dump(mode="json", exclude={"val_below_classes"})  # it moves no scored image
+
     (first_name, first), *others = recipes.items()
     for name, recipe in others:
-        if changes := list(differences(first.as_plain()["data"], recipe.as_plain()["data"], "data")):
+        if changes := list(differences(scored(first), scored(recipe), "data")):
             raise DistillkitError(f"rows must share their data, but from {first_name} to {name}: {'; '.join(changes)}")
     return first
 

@@ -26,6 +26,7 @@ class Data(Strict):
     split_seed: int = 0
     test_fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
     val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    val_below_classes: NonNegativeInt = 0
     score_on: Literal["test", "val"] = "test"
     gallery_embeddings: FilePath | None = None
 

@@ -1,5 +1,6 @@
 # The paper's method at a size for two CPU cores. Set data.root to a folder of class folders.
 extends: aml/base
+data: {val_below_classes: 20}  # a teacher can overfit so few classes, so some are held out to tell
 teacher: {backbone: resnet18.tv_in1k, size: 224}
 student: {size: 80}
 phases:

@@ -31,6 +31,12 @@ def test_splits_are_class_disjoint_and_follow_the_split_seed(photos):
     assert not labels(on_val.train + on_val.test.items) & sides[2]
 
 
+def test_few_classes_get_validation_data(photos):
+    assert len(labels(load_dataset(Data(root=photos, val_below_classes=8)).val.items)) == 2
+    assert load_dataset(Data(root=photos, val_below_classes=7)).val is None
+    assert load_dataset(Data(root=photos, val_below_classes=8, val_fraction=0)).val is None
+
+
 def test_split_folders_nested_classes_and_leaks(tmp_path):
     class_folders(tmp_path / "Train" / "fruit", classes=2)
     class_folders(tmp_path / "test", classes=2, first=5)
