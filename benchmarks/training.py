@@ -11,7 +11,7 @@ from distillkit.training.features import start_projection
 from distillkit.training.loop import PhaseLoop
 
 # The backbone, the teacher's and the student's size, and the steps of the plain loop and of ours.
-JOBS = [("resnet50.tv_in1k", 448, 224, 3, 32), ("resnet18.tv_in1k", 224, 80, 12, 160)]
+JOBS = [("resnet50.tv_in1k", 448, 224, 2, 24), ("resnet18.tv_in1k", 224, 80, 10, 120)]
 
 
 def ours(settings: Settings, recipe: str, overrides: dict[str, Any]) -> tuple[float, float]:
@@ -48,7 +48,7 @@ def measure(settings: Settings) -> Table:
         job |= {"phases.distill.batch": batch, "phases.distill.steps": steps * longer}
         arguments = plain.aml, plain_steps * longer**2, batch, backbone, large, small
         variants = {"distillkit": {}, "distillkit, reuse 8": {"phases.distill.reuse": 8}}
-        if not settings.on_gpu:
+        if not settings.on_gpu and large == 448:
             variants |= {
                 f"{name}, fp32 student": extra | {"runtime.precision": "fp32"} for name, extra in variants.items()
             }
@@ -57,7 +57,7 @@ def measure(settings: Settings) -> Table:
             {"plain": (*arguments, False), "plain, bf16 and channels-last": (*arguments, True)},
             {name: (ours, "aml/small", job | extra) for name, extra in variants.items()},
         )
-    joint = {"batch": 4 * batch, "views": {"count": 2}, "steps": 60 * longer, "optimizer": "adamw", "freeze_stages": []}
+    joint = {"batch": 4 * batch, "views": {"count": 2}, "steps": 50 * longer, "optimizer": "adamw", "freeze_stages": []}
     add(
         "multi-head resnet50 and resnet18, 128",
         {"plain": (plain.multi_head, 6 * longer**2, 4 * batch)},

@@ -27,8 +27,8 @@ class Preprocessing(BaseModel):
 
     @property
     def decode_size(self) -> int:
-        """Decoding at twice the needed size leaves the final filter enough to work with."""
-        return 2 * self.size
+        """Decoding well above the needed size leaves the final filter enough to work with."""
+        return round(1.6 * self.size)
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The part of the image that the model sees, rounded as torchvision's Resize and CenterCrop round it."""

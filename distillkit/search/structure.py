@@ -14,18 +14,26 @@ from distillkit.search.store import Store
 
 EXACT_UP_TO = 50_000
 TRAINING_PER_LIST, MIN_TRAINING = 32, 16_384
-MIN_PROBES, WANTED_RECALL, RECALL_QUERIES = 16, 0.98, 256
+MIN_PROBES, WANTED_RECALL, RECALL_QUERIES = 16, 0.97, 512
 
 
-def _create(factory: str, dim: int, count: int) -> Any:
-    if factory == "auto":
-        return faiss.index_factory(dim, "IDMap,Flat" if count <= EXACT_UP_TO else f"IVF{2 * math.isqrt(count)},SQ8")
-    return faiss.index_factory(dim, factory if factory.startswith("IDMap") else f"IDMap,{factory}")
+def candidates_for(k: int) -> int:
+    return 2 * k + 60
+
+
+def _choices(factory: str, dim: int, count: int) -> list[str]:
+    """Factory strings to try, the fastest first."""
+    if factory != "auto":
+        return [factory if factory.startswith("IDMap") else f"IDMap,{factory}"]
+    if count <= EXACT_UP_TO:
+        return ["IDMap,Flat"]
+    codes = ["SQ8"] if dim % 2 else [f"PQ{dim // 2}x4fs", "SQ8"]  # 2 bits a dimension, or 8
+    return [f"IVF{2 * math.isqrt(count)},{code}" for code in codes]
 
 
 def check_factory(factory: str, dim: int) -> None:
     try:
-        _create(factory, dim, 0)
+        faiss.index_factory(dim, _choices(factory, dim, 0)[0])
     except RuntimeError as error:
         raise DistillkitError(f"faiss does not accept the factory string {factory!r} for dimension {dim}") from error
 
@@ -49,7 +57,11 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
         with suppress(DistillkitError):
             index = read_structure(store, mapped=False) if same_kind else None
     if index is None:
-        index, built_for = _build(store, factory, count), count
+        built_for = count
+        for choice in _choices(factory, store.dim, count):
+            index, recall = _build(store, choice, count)
+            if recall >= WANTED_RECALL:
+                break
     elif not dropped and added_after == store.last_id():
         return old["file"]
     else:
@@ -65,8 +77,9 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
     return name
 
 
-def _build(store: Store, factory: str, count: int) -> Any:
-    index = _create(factory, store.dim, count)
+def _build(store: Store, factory: str, count: int) -> tuple[Any, float]:
+    """The structure, and the share of a sample's exact neighbours that it finds."""
+    index = faiss.index_factory(store.dim, factory)
     lists = faiss.try_extract_index_ivf(index)
     ids = np.random.default_rng(0).permutation(store.ids())
     if not index.is_trained:
@@ -86,17 +99,15 @@ def _build(store: Store, factory: str, count: int) -> Any:
         if lists:
             distances, places = faiss.knn(queries, vectors, min(11, len(vectors)))
             exact.add_result(distances, chunk_ids[places])
-    if lists:
-        exact.finalize()
-        _choose_probes(index, lists, queries, exact.I[:, 1:])
-    return index
+    exact.finalize()
+    return index, _choose_probes(index, lists, queries, exact.I[:, 1:]) if lists else 1.0
 
 
-def _choose_probes(index: Any, lists: Any, queries: np.ndarray, wanted: np.ndarray) -> None:
+def _choose_probes(index: Any, lists: Any, queries: np.ndarray, wanted: np.ndarray) -> float:
     """Look into as few lists as find the exact neighbours of some of the gallery's own vectors."""
     lists.nprobe, previous = min(MIN_PROBES, lists.nlist), 0.0
-    while lists.nprobe < lists.nlist:
-        recall = (index.search(queries, 40)[1][:, :, None] == wanted[:, None]).any(1).mean()
+    while True:
+        recall = (index.search(queries, candidates_for(10))[1][:, :, None] == wanted[:, None]).any(1).mean()
         if recall >= WANTED_RECALL or recall <= previous:  # what more lists do not find, compression lost
-            break
+            return recall
         lists.nprobe, previous = min(lists.nprobe * 3 // 2, lists.nlist), recall

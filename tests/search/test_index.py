@@ -142,7 +142,7 @@ def test_a_large_gallery_is_compressed_and_still_finds_its_neighbours(finished, 
         np.float32
     )
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    for count, kind in ((900, "IndexIDMap"), (3000, "IndexIVFScalarQuantizer"), (4000, "IndexIVFScalarQuantizer")):
+    for count, kind in ((900, "IndexIDMap"), (3000, "IndexIVFPQFastScan"), (4000, "IndexIVFPQFastScan")):
         np.savez(tmp_path / "own.npz", embeddings=vectors[:count], paths=np.arange(count).astype(str))
         result = cli("index", finished / "teacher", tmp_path / "own.npz", "--out", tmp_path / "index")
         assert "unverified" in result.stderr
@@ -151,6 +151,24 @@ def test_a_large_gallery_is_compressed_and_still_finds_its_neighbours(finished, 
             assert type(opened._structure[1]).__name__ == kind
         exact = np.argsort(-vectors[4000:] @ vectors[:count].T)[:, :10]
         assert np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches]) >= 0.95
+    for scene in (1, 2):  # the second time, an entry leaves the compressed lists
+        index(finished / "teacher", save(picture(scene), tmp_path / "new.png"), tmp_path / "index")
+        assert best(tmp_path / "index", picture(scene)) == "new.png"
+
+
+def test_codes_that_are_too_coarse_give_way_to_finer_ones(finished, gallery, tmp_path, monkeypatch):
+    monkeypatch.setattr(structure, "EXACT_UP_TO", 1000)
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(12, 16))[rng.integers(12, size=3000)] + rng.normal(size=(3000, 16)) / 30
+    np.savez(
+        tmp_path / "own.npz",
+        embeddings=vectors / np.linalg.norm(vectors, axis=1)[:, None],
+        paths=np.arange(3000).astype(str),
+    )
+    index(finished / "teacher", tmp_path / "own.npz", tmp_path / "index")
+    with Index(tmp_path / "index") as opened:
+        opened.search(picture(1))
+        assert type(opened._structure[1]).__name__ == "IndexIVFScalarQuantizer"
 
 
 def test_calibration_sets_the_false_match_rate_and_goes_stale(finished_copies, gallery, tmp_path):

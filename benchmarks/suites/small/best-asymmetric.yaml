@@ -1,6 +1,6 @@
 # best/asymmetric-small with one of its changes undone at a time, for the same number of views.
 base: best/asymmetric-small
-set: {phases.distill.steps: 100}
+set: {phases.distill.steps: 60}
 variants:
   all changes: {}
   no contextual loss: {phases.distill.losses.recent_contextual: null}
