@@ -80,14 +80,14 @@ class Index:
             return list(self._matches(vectors, k))
 
     def _matches(self, vectors: np.ndarray, k: int) -> Iterator[list[Match]]:
-        from distillkit.search.structure import candidates_for, read_structure  # faiss must load after torch
+        from distillkit.search.structure import find_candidates, read_structure  # faiss must load after torch
 
         if not (state := self._store.get("structure")):
             raise self._store.unfinished()
         if self._structure[0] != state["file"]:  # it may have been updated since the last search
             self._structure = state["file"], read_structure(self._store, mapped=True)
         structure, unit = self._structure[1], self._store.description["normalize"]
-        candidates = structure.search(vectors, max(1, min(candidates_for(k), structure.ntotal)))[1]
+        candidates = find_candidates(structure, vectors, k)
         for vector, ids in zip(vectors, candidates):
             paths, exact = self._store.look_up(ids[ids >= 0])
             scores = pair_scores(vector[None], exact[None], unit, self.model.background)[0]

@@ -129,9 +129,13 @@ class Store:
     def restamp(self, stamps: dict[int, str | None]) -> None:
         self._db.executemany("UPDATE entries SET stamp = ? WHERE id = ?", ((s, number) for number, s in stamps.items()))
 
-    def look_up(self, ids: Iterable[int]) -> tuple[list[str], np.ndarray]:
-        query = "SELECT path, vector FROM entries JOIN vectors USING (id) WHERE id = ?"
-        rows = [self._db.execute(query, (int(number),)).fetchone() for number in ids]
+    def look_up(self, ids: np.ndarray | list[int]) -> tuple[list[str], np.ndarray]:
+        # CROSS JOIN keeps the order of the ids.
+        query = (
+            "SELECT entries.path, vector FROM json_each(?) AS wanted "
+            "CROSS JOIN entries ON entries.id = wanted.value CROSS JOIN vectors ON vectors.id = wanted.value"
+        )
+        rows = self._db.execute(query, (json.dumps(np.asarray(ids).tolist()),)).fetchall()
         return [os.fsdecode(path) for path, _ in rows], self._matrix(vector for _, vector in rows)
 
     def ids(self) -> np.ndarray:

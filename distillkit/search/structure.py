@@ -15,10 +15,14 @@ from distillkit.search.store import Store
 EXACT_UP_TO = 50_000
 TRAINING_PER_LIST, MIN_TRAINING = 32, 16_384
 MIN_PROBES, WANTED_RECALL, RECALL_QUERIES = 16, 0.97, 512
+QUERIES_AT_ONCE = 16  # faiss's fast scan takes megabytes for each
 
 
-def candidates_for(k: int) -> int:
-    return 2 * k + 60
+def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:
+    """More ids than the k wanted, since compressed codes order them only roughly. -1 fills a short row."""
+    count = max(1, min(2 * k + 50, index.ntotal))
+    parts = np.split(queries, range(QUERIES_AT_ONCE, len(queries), QUERIES_AT_ONCE))
+    return np.concatenate([index.search(part, count)[1] for part in parts])
 
 
 def _choices(factory: str, dim: int, count: int) -> list[str]:
@@ -107,7 +111,7 @@ def _choose_probes(index: Any, lists: Any, queries: np.ndarray, wanted: np.ndarr
     """Look into as few lists as find the exact neighbours of some of the gallery's own vectors."""
     lists.nprobe, previous = min(MIN_PROBES, lists.nlist), 0.0
     while True:
-        recall = (index.search(queries, candidates_for(10))[1][:, :, None] == wanted[:, None]).any(1).mean()
+        recall = (find_candidates(index, queries, 10)[:, :, None] == wanted[:, None]).any(1).mean()
         if recall >= WANTED_RECALL or recall <= previous:  # what more lists do not find, compression lost
             return recall
         lists.nprobe, previous = min(lists.nprobe * 3 // 2, lists.nlist), recall
