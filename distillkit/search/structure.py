@@ -54,7 +54,7 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
     """Within the store's transaction, write the structure for its present entries. Returns the file's name."""
     old, count = store.get("structure"), store.count()
     factory = factory or (old["factory"] if old else "auto")
-    index = None
+    index: Any = None
     # Centroids suit the data that they were fitted to, and not every kind of structure can remove entries.
     if old and factory == old["factory"] and count <= 2 * old["built_for"] and (factory == "auto" or not dropped):
         same_kind = factory != "auto" or (count <= EXACT_UP_TO) == (old["built_for"] <= EXACT_UP_TO)
