@@ -17,7 +17,10 @@ from distillkit.files import replacing
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("DISTILLKIT_CACHE") or user_cache_path("distillkit")).absolute()
+    """Only its owner may look in, since it holds copies of their photos."""
+    root = Path(os.environ.get("DISTILLKIT_CACHE") or user_cache_path("distillkit")).absolute()
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return root
 
 
 class Cache:

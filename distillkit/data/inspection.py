@@ -23,7 +23,6 @@ def inspect_items(items: list[Item], workers: int | None = None, stop_early: boo
     unreadable: dict[str, str] = {}
     stamps = [file_stamp(item.path) for item in items]
     memo = cache_root() / "images-1.sqlite"
-    memo.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(memo, timeout=60)) as known:
             known.execute("CREATE TABLE IF NOT EXISTS images (path BLOB PRIMARY KEY, stamp, digest, aspect)")

@@ -72,6 +72,7 @@ def evaluate(run_dir: PathLike, overrides: Mapping[str, Any] | None = None) -> d
         if resources.dataset.kind == "copies":
             network.spec = network.spec.preprocessed(crop_fraction=None)
         network.place(resources.device)
+    resources.load_own_gallery(networks.get("teacher"))
     metrics = score_networks(networks, resources)
 
     def save() -> None:

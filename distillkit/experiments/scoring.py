@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from distillkit.evaluation.cost import measure_cost
-from distillkit.experiments.setup import count_seen, own_gallery_rows
+from distillkit.experiments.setup import count_seen
 from distillkit.models.encoder import Encoder
 from distillkit.report.page import Gallery
 from distillkit.report.samples import query_galleries, views_gallery
 from distillkit.report.tables import judged_setting
 from distillkit.training.resources import Resources
+from distillkit.training.zoom import zoom_of
 
 Settings = dict[str, tuple[Encoder, Encoder]]
 
@@ -41,8 +42,8 @@ def _runs(encoder: Encoder) -> bool:
 
 def score_networks(networks: dict[str, Encoder], resources: Resources) -> dict[str, Any]:
     scorer, dataset, teacher = resources.test, resources.dataset, networks.get("teacher")
-    if teacher and (rows := own_gallery_rows(resources, teacher)) is not None:
-        scorer.own_gallery = teacher, rows
+    if teacher and resources.own_gallery is not None:
+        scorer.own_gallery = teacher, resources.own_gallery
     settings = settings_for(networks, dataset.kind)
     retrieval = {name: scorer.score(*models, teacher) for name, models in settings.items()}
     # The counts are the same in every setting, and the scores are then all fractions.
@@ -67,4 +68,6 @@ def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Ga
     shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
     galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
     sizes = {role: network.spec.preprocessing for role, network in networks.items() if role != "untrained"}
-    return [views_gallery(phases[-1].views, dataset.train, sizes), *galleries] if phases else galleries
+    return (
+        [views_gallery(phases[-1].views, dataset.train, sizes, zoom_of(networks)), *galleries] if phases else galleries
+    )

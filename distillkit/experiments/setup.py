@@ -14,14 +14,12 @@ from distillkit.data.dataset import load_dataset
 from distillkit.data.items import Dataset, short_digests
 from distillkit.errors import DistillkitError
 from distillkit.evaluation.embedder import model_key
-from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.experiments.validation import check_against_data, resolve_recipe
 from distillkit.files import PathLike, digest, seed_from
 from distillkit.losses.registry import find_loss
 from distillkit.models.build import build_encoder, copy_of_teacher
 from distillkit.models.device import choose_device
 from distillkit.models.encoder import Encoder
-from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.layers import file_layers, override_layer
 from distillkit.recipe.plugins import source_digest
 from distillkit.recipe.schema import Recipe
@@ -63,12 +61,14 @@ class Setup:
             elif settings:
                 networks[role] = build_encoder(settings, whole_image, networks.get("teacher")).place(resources.device)
         check_against_data(recipe, resources.dataset, networks, resources.team.size)
-        if "teacher" in networks:
-            own_gallery_rows(resources, networks["teacher"])  # a bad file must not wait for the training to end
+        resources.load_own_gallery(networks.get("teacher"))  # a bad file must not wait for the training to end
         return cls(resources, networks)
 
     def identity(self) -> dict[str, Any]:
-        """All that the trained weights depend on. Files count by their content, not their place."""
+        """All that the trained weights depend on. Files count by their content, not their place.
+
+        Stored runs hold this too, so a key that is added to the schema must default to None, which is left out.
+        """
         recipe = self.resources.recipe
         places = {"data": {"root"}, "teacher": {"weights"}, "student": {"weights"}}
         exclude: Any = {"runtime": True, "tune": True, **places}
@@ -102,16 +102,6 @@ def _plugin_digests(recipe: Recipe, phase: str) -> dict[str, str]:
     losses = recipe.phases[phase].losses
     digests = {name: source_digest(find_loss(str(entry.get("type", name)))) for name, entry in losses.items()}
     return {name: value for name, value in digests.items() if value}
-
-
-def own_gallery_rows(resources: Resources, teacher: Encoder) -> np.ndarray | None:
-    """The user's own teacher embeddings of the gallery images, verified."""
-    if not (file := resources.recipe.data.gallery_embeddings):
-        return None
-    gallery = OwnGallery.read(file)
-    rows = gallery.rows_for([item.path for item in resources.test.holdout.gallery])
-    gallery.verify(TorchModel(teacher))
-    return rows
 
 
 def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:

@@ -61,11 +61,12 @@ def _misfits(recipe: Recipe, phase: Phase, objective: Objective) -> Iterator[str
 
 
 def check_against_data(recipe: Recipe, dataset: Dataset, networks: dict[str, Encoder], processes: int) -> None:
-    problems = list(_data_misfits(recipe, dataset, networks, processes))
+    objectives = {name: Objective(phase.losses, name) for name, phase in recipe.phases.items()}
+    problems = list(_data_misfits(recipe, objectives, dataset, networks, processes))
     if problems:
         raise RecipeError(*problems)
     student, teacher = networks.get("student"), networks.get("teacher")
-    taught = [Objective(phase.losses, name) for name, phase in recipe.phases.items() if "student" in phase.learn]
+    taught = [objectives[name] for name, phase in recipe.phases.items() if "student" in phase.learn]
     comparable = student and teacher and student.spec.dim == teacher.spec.dim and dataset.kind != "copies"
     if comparable and taught and not any(objective.aligns for objective in taught):
         log.warning(
@@ -73,18 +74,26 @@ def check_against_data(recipe: Recipe, dataset: Dataset, networks: dict[str, Enc
         )
 
 
-def _data_misfits(recipe: Recipe, dataset: Dataset, networks: dict[str, Encoder], processes: int) -> Iterator[str]:
+def _data_misfits(
+    recipe: Recipe, objectives: dict[str, Objective], dataset: Dataset, networks: dict[str, Encoder], processes: int
+) -> Iterator[str]:
     if not dataset.train and (recipe.phases or not all(network.spec.space for network in networks.values())):
         yield "data: no images are left to train on"
         return
     if recipe.student and recipe.student.whiten_stages:
         networks["student"].stage_channels()
+    if (
+        recipe.student
+        and recipe.student.zoom not in (None, "auto", 1)
+        and not networks["teacher"].spec.preprocessing.crop_fraction
+    ):
+        yield "student.zoom: the teacher squashes the whole image, so there is no centre crop to narrow"
     if recipe.data.gallery_embeddings and any("teacher" in phase.learn for phase in recipe.phases.values()):
         yield "data.gallery_embeddings: they would no longer match the teacher once a phase has trained it"
     if dataset.kind == "unlabelled" and not recipe.teacher:
         yield "data: without labels, a model is scored by its agreement with a teacher, and there is none"
     for name, phase in recipe.phases.items():
-        key, objective = f"phases.{name}", Objective(phase.losses, name)
+        key, objective = f"phases.{name}", objectives[name]
         if objective.needs("labels") and dataset.kind == "unlabelled":
             yield f"{key}.losses: they need labels, and the images have none; use class folders, or set {key}=null"
         if phase.batch < processes:

@@ -13,6 +13,7 @@ class _Neighbours(Loss):
 
     per_image = True
     aligns = True
+    starts_full = True
     stored: Tensor
 
     def __init__(self, k: int) -> None:
@@ -20,7 +21,8 @@ class _Neighbours(Loss):
         self.k = k
 
     def setup(self, context: Context) -> None:
-        self.register_buffer("stored", context.teacher_embeddings())
+        empty = context.resumed or not self.starts_full
+        self.register_buffer("stored", torch.zeros(0, context.teacher.dim) if empty else context.teacher_embeddings())
 
     def similarities(self, step: Step) -> tuple[Tensor, Tensor]:
         """The teacher's and the student's, each (images * views, k)."""
@@ -51,8 +53,7 @@ class Contextual(_Neighbours):
 class RecentContextual(Contextual):
     """Contextual similarity against the teacher's last `k` views, which cost no pass over the training set."""
 
-    def setup(self, context: Context) -> None:
-        self.register_buffer("stored", torch.zeros(0, context.teacher.dim))
+    starts_full = False
 
     def after_step(self, step: Step) -> None:
         self.stored = torch.cat([step.teacher.embedding.flatten(0, 1), self.stored])[: self.k - 1]

@@ -28,7 +28,7 @@ class Preprocessing(BaseModel):
     @property
     def decode_size(self) -> int:
         """Decoding well above the needed size leaves the final filter enough to work with."""
-        return round(1.6 * self.size)
+        return round(self.size * max(1.6, 1.4 / (self.crop_fraction or 1)))
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The part of the image that the model sees, rounded as torchvision's Resize and CenterCrop round it."""

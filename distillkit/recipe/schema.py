@@ -77,6 +77,7 @@ class Teacher(Network):
 
 class Student(Network):
     init: Literal["teacher"] | None = None
+    zoom: Annotated[float, Field(ge=1, le=8)] | Literal["auto"] | None = None
     whiten: PositiveInt | None = None
     whiten_stages: list[Literal[1, 2, 3]] = []
     background: NonNegativeInt = 0
@@ -191,6 +192,8 @@ class Recipe(Strict):
     def _networks_fit_phases(self) -> Self:
         if not self.teacher and (not self.student or self.student.init):
             raise ValueError("teacher: missing; only a student with its own backbone can do without one")
+        if not self.teacher and self.student and self.student.zoom:
+            raise ValueError("student.zoom: it is measured against the teacher's view, and there is no teacher")
         for name, phase in self.phases.items():
             for role in phase.learn:
                 if getattr(self, role) is None:

@@ -17,9 +17,10 @@ from distillkit.views.render import as_picture, load_source, render
 TYPICAL, WORST = 4, 4
 
 
-def views_gallery(views: Views, train: list[Item], sizes: dict[str, Preprocessing]) -> Gallery:
+def views_gallery(views: Views, train: list[Item], sizes: dict[str, Preprocessing], zoom: float) -> Gallery:
     plan, items = ViewPlan(views.steps, STRIP_TILES), [train[len(train) * part // 4] for part in range(4)]
     note = "Both networks get the same draw." if views.coupled else "Each network gets a draw of its own."
+    note += f" The student sees its middle, at a zoom of {zoom:.3g}." if zoom != 1 else ""
     gallery = Gallery("Training views", note, [])
     try:
         sources = {row: load_source(item, max(p.size for p in sizes.values())) for row, item in enumerate(items)}
@@ -29,7 +30,9 @@ def views_gallery(views: Views, train: list[Item], sizes: dict[str, Preprocessin
         gallery.samples.append([])
         for number, (role, preprocessing) in enumerate(sizes.items()):
             drawn = plan.draw(0 if views.coupled else number, items)
-            pixels = render(plan, drawn, sources, range(row, row + 1), len(items), preprocessing)[0]
+            pixels = render(
+                plan, drawn, sources, range(row, row + 1), len(items), preprocessing, zoom if role == "student" else 1
+            )[0]
             tiles = [Tile(picture_uri(as_picture(view)), f"{preprocessing.size} px", mark="pixels") for view in pixels]
             gallery.samples[-1].append(Strip(role, tiles))
     return gallery

@@ -55,11 +55,9 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
     old, count = store.get("structure"), store.count()
     factory = factory or (old["factory"] if old else "auto")
     index: Any = None
-    # Centroids suit the data that they were fitted to, and not every kind of structure can remove entries.
-    if old and factory == old["factory"] and count <= 2 * old["built_for"] and (factory == "auto" or not dropped):
-        same_kind = factory != "auto" or (count <= EXACT_UP_TO) == (old["built_for"] <= EXACT_UP_TO)
-        with suppress(DistillkitError):
-            index = read_structure(store, mapped=False) if same_kind else None
+    if old and _can_extend(old, factory, count, bool(dropped)):
+        with suppress(DistillkitError):  # a damaged file is built again
+            index = read_structure(store, mapped=False)
     if index is None:
         built_for = count
         for choice in _choices(factory, store.dim, count):
@@ -79,6 +77,14 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
         faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
     store.set("structure", {"file": name, "factory": factory, "built_for": built_for})
     return name
+
+
+def _can_extend(old: dict[str, Any], factory: str, count: int, drops: bool) -> bool:
+    if factory != old["factory"] or count > 2 * old["built_for"]:  # centroids suit the data that they were fitted to
+        return False
+    if factory != "auto":
+        return not drops  # not every kind of structure can remove entries
+    return (count <= EXACT_UP_TO) == (old["built_for"] <= EXACT_UP_TO)
 
 
 def _build(store: Store, factory: str, count: int) -> tuple[Any, float]:

@@ -1,6 +1,6 @@
 """A phase's batches: which images and views each step gets, decoded ahead of the step."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,8 +16,9 @@ from distillkit.files import digest, seed_from
 from distillkit.models.spec import Preprocessing
 from distillkit.recipe.schema import Phase
 from distillkit.training.resources import Resources
+from distillkit.training.sources import cached_source
 from distillkit.views.plan import ViewPlan, Views
-from distillkit.views.render import load_source, render, rows_needed
+from distillkit.views.render import render, rows_needed
 
 DEFAULT_PER_CLASS = 4
 DECODED_BYTES = 2**30  # a batch's other images are decoded again when their piece comes up
@@ -34,17 +35,20 @@ class Batch:
     rows: range
     plan: ViewPlan
     source_size: int
+    decode: Callable[[Item], Tensor]
     device: torch.device
     sources: dict[int, Tensor]
     failures: dict[str, str]
     first_use: bool = True
+    zoom: float = 1  # the student's
 
     def render(self, role: str, rows: range, preprocessing: Preprocessing) -> Tensor:
         """(rows * views, 3, size, size)."""
         missing = [row for row in rows_needed(self.plan, rows, len(self.ids)) if row not in self.sources]
-        decoded = map_ahead(lambda row: load_source(self.items[row], self.source_size).to(self.device), missing)
+        decoded = map_ahead(lambda row: self.decode(self.items[row]).to(self.device), missing)
         sources = self.sources | dict(zip(missing, decoded)) if missing else self.sources
-        return render(self.plan, self.views[role], sources, rows, len(self.ids), preprocessing).flatten(0, 1)
+        zoom = self.zoom if role == "student" else 1
+        return render(self.plan, self.views[role], sources, rows, len(self.ids), preprocessing, zoom).flatten(0, 1)
 
     def key(self, role: str) -> str:
         """Names the content of this process's views: files, partners, steps and drawn parameters."""
@@ -104,7 +108,19 @@ class Batches:
         teacher = self.plan.draw(seed_from(self.seed, position), items)
         student = teacher if self.coupled else self.plan.draw(seed_from(self.seed, position, "student"), items)
         views = {"teacher": teacher, "student": student}
-        batch = Batch(ids, items, views, rows, self.plan, self.source_size, team.device, {}, {}, step < self.distinct)
+        batch = Batch(
+            ids,
+            items,
+            views,
+            rows,
+            self.plan,
+            self.source_size,
+            self._source,
+            team.device,
+            {},
+            {},
+            step < self.distinct,
+        )
         needed, room = rows_needed(self.plan, rows, len(ids)), DECODED_BYTES
         decoded = map_ahead(self._decode, [items[row] for row in needed], self.resources.runtime.workers)
         for row, source in zip(needed, decoded):
@@ -127,9 +143,12 @@ class Batches:
         )
         return render(plan, drawn, sources, range(len(sources)), len(sources), preprocessing).flatten(0, 1)
 
+    def _source(self, item: Item) -> Tensor:
+        return cached_source(item, self.source_size, self.resources.cache, len(self.resources.dataset.train))
+
     def _decode(self, item: Item) -> Tensor | UnreadableImage:
         try:
-            source = load_source(item, self.source_size)
+            source = self._source(item)
         except UnreadableImage as error:
             return error
         return source.pin_memory() if self._stream else source

@@ -28,7 +28,8 @@ def _whiten(student: Encoder, dim: int, stages: list[int], resources: Resources)
     student.describe(extra_stages=tuple(stages))
     pooler, items = student.unprojected(), sample_of(resources.dataset.train, WHITENING_IMAGES)
     originals = readable_rows(resources.embedder(pooler, items))[0]
-    widths = [student.stage_channels()[stage - 1] for stage in stages]
+    channels = student.stage_channels() if stages else ()
+    widths = [channels[stage - 1] for stage in stages]
     # Shallow stages vary far less than the last, and would be lost beside it.
     parts = originals.split([*widths, originals.shape[1] - sum(widths)], 1)
     scales = torch.cat([(part.var(0, correction=0).sum() + 1e-12).rsqrt().expand(part.shape[1]) for part in parts])

@@ -20,6 +20,7 @@ from distillkit.training.objective import Objective
 from distillkit.training.optimiser import Optimiser, one_cycle
 from distillkit.training.resources import Resources
 from distillkit.training.targets import FrozenTeacher
+from distillkit.training.zoom import ZoomTrial, zoom_of
 
 COMPILE_REPAYS_VIEWS = 1_000_000
 
@@ -50,6 +51,7 @@ class PhaseLoop:
         matrices = [weight for learner in self.learners.values() for weight in learner.backbone_weights().values()]
         learning = [weight for weight in matrices if weight.requires_grad]
         self.optimiser = Optimiser(self.gradients.parameters, learning, phase, resources.bf16)
+        self.zoom_trial = self._zoom_trial()
         self.terms: dict[str, Tensor] = {}
         self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
         self.best: dict[str, Any] = {}
@@ -76,12 +78,21 @@ class PhaseLoop:
         self.objective.place(resources.device)
         resources.team.copy_from_leader([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
 
+    def _zoom_trial(self) -> ZoomTrial | None:
+        recipe = self.resources.recipe
+        first = next((name for name, phase in recipe.phases.items() if "student" in phase.learn), None)
+        if recipe.student and recipe.student.zoom == "auto" and self.name == first and self.objective.aligns:
+            return ZoomTrial(self.networks["student"], self.networks["teacher"], self.steps, self.resources)
+        return None
+
     def run(self) -> Iterator[None]:
         """Yields after each step, when the state is whole and can be saved."""
         validates = self.phase.validations if self.resources.val else 0
         if validates and self.step == 0:
             self.validate()
         for batch in self.batches.from_step(self.step):
+            if self.zoom_trial:
+                self.zoom_trial.before_step(self.step)
             if batch:
                 self._train_on(batch)
             self.step += 1
@@ -93,6 +104,7 @@ class PhaseLoop:
 
     def _train_on(self, batch: Batch) -> None:
         torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
+        batch.zoom = zoom_of(self.networks)
         terms, whole_step = self.gradients.compute(batch, self.step)
         if (norm := self.optimiser.gradient_norm()) is None:
             raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
@@ -131,6 +143,8 @@ class PhaseLoop:
         """Remember the weights if they are the best so far on the validation images."""
         assert self.resources.val
         self.read_terms()
+        if self.zoom_trial and self.zoom_trial.steps and self.step <= self.zoom_trial.steps:
+            return  # the weights would be kept for another zoom than they were scored at
         score = self.score(self.resources.val)
         if not self.best or score >= self.best["score"]:
             weights = {role: deepcopy(network.state_dict()) for role, network in self.learners.items()}

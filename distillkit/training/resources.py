@@ -2,13 +2,17 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from distillkit.cache import Cache
 from distillkit.data.items import Dataset
 from distillkit.evaluation.embedder import Embedder
+from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.evaluation.protocols import Scorer
 from distillkit.models.device import uses_bf16
+from distillkit.models.encoder import Encoder
+from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.schema import Recipe
 from distillkit.team import Team
 
@@ -20,6 +24,14 @@ class Resources:
         self.bf16 = uses_bf16(self.device, self.runtime.precision)
         self.cache = Cache(self.runtime.cache_gb)
         self.embedder = Embedder(dataset, team, self.cache, self.runtime.workers)
+        self.own_gallery: np.ndarray | None = None
+
+    def load_own_gallery(self, teacher: Encoder | None) -> None:
+        """Read and verify the user's own teacher embeddings of the gallery images, if the recipe names any."""
+        if teacher and (file := self.recipe.data.gallery_embeddings):
+            gallery = OwnGallery.read(file)
+            self.own_gallery = gallery.rows_for([item.path for item in self.test.holdout.gallery])
+            gallery.verify(TorchModel(teacher))
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

@@ -22,6 +22,7 @@ from distillkit.training.features import start_projection
 from distillkit.training.loop import PhaseLoop
 from distillkit.training.objective import Objective
 from distillkit.training.resources import Resources
+from distillkit.training.zoom import set_zoom
 
 LOG = "log.jsonl"
 Watcher = Callable[[PhaseLoop], None]
@@ -87,6 +88,8 @@ class Trainer:
             networks["student"] = (
                 copy_of_teacher(networks["teacher"], settings) if settings.init else self.fresh["student"]
             )
+            if isinstance(settings.zoom, float):
+                set_zoom(networks["student"], networks["teacher"], settings.zoom)
             start_projection(networks["student"], self.resources, networks["teacher"] if aligned else None)
             networks["untrained"] = deepcopy(networks["student"])
 

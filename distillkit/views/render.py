@@ -32,9 +32,18 @@ def rows_needed(plan: ViewPlan, rows: range, count: int) -> list[int]:
 
 
 def render(
-    plan: ViewPlan, views: Views, sources: Mapping[int, Tensor], rows: range, count: int, preprocessing: Preprocessing
+    plan: ViewPlan,
+    views: Views,
+    sources: Mapping[int, Tensor],
+    rows: range,
+    count: int,
+    preprocessing: Preprocessing,
+    zoom: float = 1,
 ) -> Tensor:
-    """(rows, views, 3, size, size) from 0 to 1, for these rows of a batch of `count` images."""
+    """(rows, views, 3, size, size) from 0 to 1, for these rows of a batch of `count` images.
+
+    `zoom` narrows a leading crop to its middle, as it has narrowed the preprocessing's.
+    """
     needed, size = rows_needed(plan, rows, count), preprocessing.size
     drawn = {
         name: {key: values[needed].reshape(-1, *values.shape[2:]) for key, values in params.items()}
@@ -48,7 +57,7 @@ def render(
     for index in range(len(canvas)):
         source = sources[needed[index // plan.count]]
         if crop and crop["on"][index]:
-            box = crop["box"][index].tolist()
+            box = _middle(crop["box"][index].tolist(), zoom)
         else:
             height, width = source.shape[1:]
             box = (np.array(preprocessing.box(width, height)) / (width, height, width, height)).tolist()
@@ -57,6 +66,11 @@ def render(
     for name, step in steps.items():
         _apply(step, drawn[name], canvas, plan.count)
     return canvas.unflatten(0, (-1, plan.count))[: len(rows)]
+
+
+def _middle(box: list[float], zoom: float) -> list[float]:
+    margin = (1 - 1 / zoom) / 2
+    return [edge + margin * (opposite - edge) for edge, opposite in zip(box, box[2:] + box[:2])]
 
 
 def _apply(step: ViewStep, drawn: dict[str, np.ndarray], canvas: Tensor, views_per_image: int) -> None:

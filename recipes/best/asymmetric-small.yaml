@@ -6,4 +6,4 @@ teacher: {backbone: resnet18.tv_in1k, size: 224}
 student: {size: 80}
 phases:
   teacher: {batch: 40, min_class_images: 2, steps: 60, lr: 5e-5, validations: 2}
-  distill: {batch: 48, steps: 216}
+  distill: {batch: 48, steps: 180}

@@ -1,16 +1,17 @@
 # The recommended low-resolution query model: the paper's teacher and sizes, taught another way.
 # Set data.root, and data.layout for a published set.
 extends: aml/base
+student: {zoom: auto}
 phases:
   distill:
     views:
       count: 1  # many images a step teach more than many views of few
-      steps: {crop: {area: [0.4, 1]}, mixup: null}
+      steps: {crop: {area: [0.55, 1]}, mixup: null}
     losses:
       absolute: {power: 1}
       relational_ts: null
       relational_ss: null
-      recent_contextual: {weight: 3, k: 1024, teacher_temperature: 0.15, student_temperature: 0.15}
+      recent_contextual: {weight: 3, k: 1024, teacher_temperature: 0.1, student_temperature: 0.1}
     optimizer: muon
     freeze_stages: [4]
     batch: 256

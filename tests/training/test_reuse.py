@@ -8,7 +8,7 @@ from helpers import encoder, picture, save
 
 from distillkit.cache import Cache
 from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.training import targets
+from distillkit.training import sources, targets
 from distillkit.training.loop import PhaseLoop
 
 REUSE = {"phases.distill.reuse": 3, "phases.distill.steps": 6}
@@ -90,3 +90,14 @@ def test_int8_targets_are_used_only_if_they_pass_the_check(recipe, cold_cache, m
     exact = teacher(batch.render("teacher", batch.rows, teacher.spec.preprocessing)).embedding
     assert loop.teacher.precision == precision and (found * exact).sum(1).min() > 0.995
     assert torch.allclose(found, exact, atol=1e-5) == (precision == "fp32")
+
+
+@pytest.mark.parametrize(("gigabytes", "decodes"), [(1, 0), (1e-4, 5)])
+def test_large_photos_are_decoded_once_if_they_all_fit(recipe, cold_cache, monkeypatch, gigabytes, decodes):
+    decoded, decode = [], sources.load_source
+    monkeypatch.setattr(sources, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(sources, "load_source", lambda *given: decoded.append(1) or decode(*given))
+    batches = loop_for(recipe, {"runtime.cache_gb": gigabytes}).batches
+    first, again = batches.load(0), batches.load(0)
+    assert len(decoded) == 5 + decodes and cold_cache.stat().st_mode & 0o077 == 0
+    assert all(torch.equal(first.sources[row], again.sources[row]) for row in range(5))

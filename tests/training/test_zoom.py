@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import encoder, picture, save
+from PIL import Image
+
+from distillkit import DistillkitError, check, export, load_model, run
+from distillkit.experiments.run import run_setup
+from distillkit.experiments.setup import Setup, load_recipe
+from distillkit.models.torch_model import TorchModel
+from distillkit.training import zoom
+from distillkit.training.loop import PhaseLoop
+
+AUTO = {"student": {"zoom": "auto", "size": 24}, "phases.teacher": None, "phases.distill.steps": 21}
+
+
+def crop_of(model):
+    return load_model(model).spec.preprocessing.crop_fraction
+
+
+@pytest.mark.parametrize("cropped", [1, 0])
+def test_the_student_trains_on_the_middle_of_the_teachers_view(recipe, cropped):
+    steps = {"crop": {"p": cropped, "area": [0.5, 1]}, "jitter": None}
+    resources = Setup.of(load_recipe(recipe, {"phases.distill.views.steps": steps})).resources
+    networks, seen = {"teacher": encoder(size=64, dim=16), "student": encoder(size=32, dim=16)}, []
+    zoom.set_zoom(networks["student"], networks["teacher"], 2)
+    loop = PhaseLoop("distill", networks, resources)
+    networks["student"].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    next(loop.run())
+    batch = loop.batches.load(0)
+    whole = batch.render("teacher", batch.rows, networks["teacher"].spec.preprocessing)
+    assert (torch.cat(seen) - whole[..., 16:48, 16:48]).abs().mean() < 0.004
+    assert (torch.cat(seen) - F.avg_pool2d(whole, 2)).abs().mean() > 0.02
+
+
+def test_the_zoom_reaches_the_saved_and_the_exported_model(recipe, tmp_path):
+    run(recipe, tmp_path / "run", {"student.zoom": 2})
+    export(tmp_path / "run/student", tmp_path / "s.onnx")
+    assert crop_of(tmp_path / "run/teacher") == 0.875
+    assert crop_of(tmp_path / "run/student") == crop_of(tmp_path / "s.onnx") == 0.875 / 2
+
+
+def test_a_zoomed_jpeg_is_decoded_large_enough(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)
+    path, student = save(Image.fromarray(noise).resize((512, 512)), tmp_path / "a.jpg"), encoder(size=32)
+    zoom.set_zoom(student, encoder(size=128), 4)
+    model, pixels = TorchModel(student), []
+    model.embed_pixels = lambda given: pixels.append(given.astype(int)) or np.ones((1, model.spec.dim))
+    model.embed(path), model.embed(Image.open(path))
+    assert np.abs(pixels[0] - pixels[1]).mean() < 5
+
+
+def test_a_zoom_needs_a_clear_gain_and_a_middle_that_the_teacher_recognises():
+    rng = np.random.default_rng(0)
+    base, noise = rng.random(160), rng.normal(0, 0.1, 160)
+    noise -= noise.mean()
+    assert zoom.choose_zoom({1: base, 1.25: base + noise - 0.005, 2: base + 0.1}, lambda _: base * 0) == 1
+    errors = {1: base, 1.25: base - 0.02, 2: base + noise - 0.05}
+    assert zoom.choose_zoom(errors, lambda _: base * 0) == 2
+    assert zoom.choose_zoom(errors, {1.25: base * 0, 2: base}.get) == 1.25
+    assert zoom.choose_zoom(errors, lambda _: base) == 1
+
+
+def test_the_trial_tries_every_zoom_and_a_resume_keeps_its_choice(recipe, tmp_path, monkeypatch):
+    class Stop(Exception):
+        pass
+
+    tried, judged = [], []
+
+    def watch(loop):
+        tried.append(zoom.zoom_of(loop.networks))
+        if len(tried) in (2, 7):
+            raise Stop
+
+    monkeypatch.setattr(zoom, "choose_zoom", lambda errors, _: judged.append(errors) or 1.6)
+    overrides = AUTO | {"runtime.checkpoint_seconds": 0}
+    for _ in range(2):
+        with pytest.raises(Stop):
+            run_setup(Setup.of(load_recipe(recipe, overrides)), tmp_path / "stopped", watch=watch)
+    assert tried == pytest.approx([1, 1.25, 1.25, 1.6, 2, 1.6, 1.6])
+    for name in ("stopped", "calm"):
+        run(recipe, tmp_path / name, overrides)
+        assert crop_of(tmp_path / name / "student") == 0.875 / 1.6
+    stopped, calm = (load_model(tmp_path / name / "student").embed(picture(1)) for name in ("stopped", "calm"))
+    assert np.array_equal(stopped, calm) and len(judged) == 2
+    assert len({errors.mean() for errors in judged[0].values()}) == 4
+
+
+def test_a_student_as_large_as_its_teacher_is_not_zoomed(recipe, tmp_path):
+    run(recipe, tmp_path, AUTO | {"student.size": 48})
+    assert crop_of(tmp_path / "student") == 0.875
+
+
+def test_a_zoom_needs_a_teacher_that_crops(copies_recipe):
+    with pytest.raises(DistillkitError, match=r"student\.zoom: the teacher squashes"):
+        check(copies_recipe, {"student.zoom": 1.5})
+    with pytest.raises(DistillkitError, match=r"student\.zoom: .* no teacher"):
+        check("best/copies-small", {"student.zoom": "auto", "data.root": "."})
