@@ -54,6 +54,13 @@ def load_image(source: ImageLike, at_least: int | None = None) -> Image.Image:
         raise UnreadableImage(source, getattr(error, "strerror", None) or first_line(error)) from error
 
 
+def decoded_size(path: PathLike, at_least: int) -> tuple[int, int]:
+    """What `load_image` would decode, from the file's header."""
+    with _open(path) as image:
+        image.draft(None, (at_least, at_least))
+        return image.size
+
+
 def _open(path: PathLike) -> Image.Image:
     try:
         return Image.open(path, formats=FORMATS)

@@ -5,6 +5,7 @@ from typing import Any
 
 from distillkit import __version__
 from distillkit.console import progress
+from distillkit.data.images import map_ahead
 from distillkit.data.items import Holdout, Item
 from distillkit.files import digest, file_digest, replacing, seed_from
 from distillkit.models.spec import Preprocessing
@@ -32,21 +33,31 @@ def with_edited_queries(holdout: Holdout, split_seed: int, folder: Path) -> Hold
     originals = sorted(holdout.gallery, key=lambda item: digest(split_seed, item.digest))
     absent = originals[: max(1, round(WITHOUT_SOURCE * len(originals)))]
     plan, queries = ViewPlan(EDITS, min(4, -(-QUERIES // len(originals)))), []
+
+    def edit(number: int) -> list[Item]:
+        original, backdrop = originals[number], absent[(number + 1) % len(absent)]
+        return _edit(original, backdrop, number >= len(absent), plan, seed_from(split_seed, original.digest), folder)
+
     with progress("editing queries", len(originals)) as advance:
-        for number, original in enumerate(originals):
-            pair = [original, absent[(number + 1) % len(absent)]]
-            seed = seed_from(split_seed, original.digest)
-            views = plan.draw(seed, pair)
-            key = digest(seed, pair[1].digest, EDITS, plan.count, __version__)
-            paths = [folder / f"{key}-{view}.jpg" for view in range(plan.count)]
-            if not all(path.exists() for path in paths):
-                sources = {row: load_source(item, WHOLE_IMAGE.size // 2) for row, item in enumerate(pair)}
-                for path, pixels in zip(paths, render(plan, views, sources, range(1), 2, WHOLE_IMAGE)[0]):
-                    with replacing(path, durable=False) as scratch:
-                        as_picture(pixels, original.aspect).save(scratch, "JPEG", quality=95)
-            source = original.label if number >= len(absent) else None
-            for view, path in enumerate(paths):
-                edits = tuple(name.removeprefix("some_of.") for name in views if views[name]["on"][0, view])
-                queries.append(Item(str(path), source, "test", "query", edits, file_digest(path), original.aspect))
+        for edited in map_ahead(edit, range(len(originals))):
+            queries += edited
             advance()
     return Holdout("copies", queries, originals[len(absent) :])
+
+
+def _edit(original: Item, backdrop: Item, has_source: bool, plan: ViewPlan, seed: int, folder: Path) -> list[Item]:
+    views = plan.draw(seed, [original, backdrop])
+    key = digest(seed, backdrop.digest, EDITS, plan.count, __version__)
+    paths = [folder / f"{key}-{view}.jpg" for view in range(plan.count)]
+    if not all(path.exists() for path in paths):
+        pasted = views["some_of.paste"]["on"][0].any()
+        shown = [original, backdrop] if pasted else [original]
+        sources = {row: load_source(item, WHOLE_IMAGE.size // 2) for row, item in enumerate(shown)}
+        for path, pixels in zip(paths, render(plan, views, sources, range(1), len(shown), WHOLE_IMAGE)[0]):
+            with replacing(path, durable=False) as scratch:
+                as_picture(pixels, original.aspect).save(scratch, "JPEG", quality=95)
+    source, queries = original.label if has_source else None, []
+    for view, path in enumerate(paths):
+        edits = tuple(name.removeprefix("some_of.") for name in views if views[name]["on"][0, view])
+        queries.append(Item(str(path), source, "test", "query", edits, file_digest(path), original.aspect))
+    return queries

@@ -10,7 +10,8 @@ import torch
 
 from distillkit import __version__
 from distillkit.cache import Cache
-from distillkit.data.inspection import load_item, note_unreadable, refuse_many
+from distillkit.data.decoded import Decoder
+from distillkit.data.inspection import note_unreadable, refuse_many
 from distillkit.data.items import Dataset, Item
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
@@ -27,6 +28,7 @@ def model_key(encoder: Encoder) -> str:
 class Embedder:
     def __init__(self, dataset: Dataset, team: Team, cache: Cache, workers: int | None) -> None:
         self.dataset, self.team, self.cache, self.workers = dataset, team, cache, workers
+        self.decoder = Decoder(cache, dataset.size)
         self.saved_seconds = 0.0  # what the cached work had cost
         self._seen: set[str] = set()
 
@@ -42,7 +44,7 @@ class Embedder:
             started = perf_counter()
             model = TorchModel(encoder, stages)
             rows = model.embed_readable(
-                own, lambda row, error: failures.update({own[row].path: error.reason}), load_item, self.workers
+                own, lambda row, error: failures.update({own[row].path: error.reason}), self.decoder.load, self.workers
             )
             if not failures:
                 self.cache.write(key, rows, perf_counter() - started)

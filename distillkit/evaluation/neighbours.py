@@ -1,12 +1,10 @@
 """Nearest neighbours with faiss, and the score that a pair of images gets."""
 
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-
-from distillkit.evaluation.retrieval import as_matrices
 
 GPU_WORTHWHILE_PAIRS = 10**8
 GPU_MAX_K = 2048
@@ -29,7 +27,6 @@ def nearest(queries: np.ndarray, gallery: np.ndarray, k: int, leave_out_own: boo
     """Each query's k nearest gallery rows by Euclidean distance, the nearest first."""
     import faiss  # not at the top: where torch is used too, it must load first
 
-    queries, gallery = as_matrices(queries, gallery)
     k = min(k + leave_out_own, len(gallery))
     torch = sys.modules.get("torch")  # faiss takes the GPU that this process already works on, and no other
     worthwhile = len(queries) * len(gallery) > GPU_WORTHWHILE_PAIRS and k <= GPU_MAX_K
@@ -44,13 +41,10 @@ def nearest(queries: np.ndarray, gallery: np.ndarray, k: int, leave_out_own: boo
     return places
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
-
-
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Row by row."""
-    return (_unit(first) * _unit(second)).sum(-1)
+    dot = partial(np.einsum, "...d,...d->...")
+    return dot(first, second) / np.sqrt(dot(first, first) * dot(second, second)).clip(min=1e-24)
 
 
 def pair_scores(queries: np.ndarray, matches: np.ndarray, unit: bool, background: np.ndarray | None) -> np.ndarray:

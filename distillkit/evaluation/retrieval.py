@@ -41,7 +41,7 @@ def per_query_metrics(queries: Any, labels: Any, gallery: Any, gallery_labels: A
         raise DistillkitError("give the gallery and its labels together")
     if gallery is None:
         gallery, gallery_labels, same_images = queries, labels, True
-    queries, gallery = as_matrices(queries, gallery)
+    queries, gallery = _as_matrices(queries, gallery)
     labels, gallery_labels = _as_array(labels), _as_array(gallery_labels)
     if labels.shape != (len(queries),) or gallery_labels.shape != (len(gallery),):
         raise DistillkitError("there must be one label for each embedding")
@@ -101,7 +101,7 @@ def _as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def as_matrices(queries: Any, gallery: Any) -> tuple[np.ndarray, np.ndarray]:
+def _as_matrices(queries: Any, gallery: Any) -> tuple[np.ndarray, np.ndarray]:
     queries, gallery = (np.ascontiguousarray(_as_array(values), np.float32) for values in (queries, gallery))
     for name, values in (("queries", queries), ("gallery", gallery)):
         if values.ndim != 2 or not values.size:

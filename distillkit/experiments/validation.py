@@ -5,7 +5,7 @@ from typing import Any
 
 from distillkit.console import log
 from distillkit.data.items import Dataset
-from distillkit.errors import DistillkitError, RecipeError
+from distillkit.errors import DistillkitError, RecipeError, did_you_mean
 from distillkit.losses.base import LearnerLoss
 from distillkit.models.backbones import check_backbone
 from distillkit.models.encoder import Encoder
@@ -24,7 +24,10 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
     for role in ("teacher", "student"):
         if isinstance(backbone := section(plain, role).get("backbone"), str):
             problems.attempt(_check_backbone, backbone, f"{role}.backbone")
-    for name, phase in section(plain, "phases").items():
+    phases = section(plain, "phases")
+    for name, phase in phases.items():
+        if isinstance(phase, dict) and "learn" not in phase and (hint := did_you_mean(name, phases.keys() - {name})):
+            problems.found.append(f"phases.{name}: this starts a new phase{hint}")
         problems.attempt(build_steps, _entries(section(phase, "views"), "steps"), f"phases.{name}.views.steps")
         objective = problems.attempt(Objective, _entries(phase, "losses"), f"phases.{name}.losses")
         if recipe and objective:

@@ -10,6 +10,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from distillkit.models.base import Model, cpu_batch
 from distillkit.models.encoder import Encoder
+from distillkit.models.packing import pack_convolutions
 
 GPU_BATCH_PIXELS = 128 * 224 * 224
 
@@ -47,6 +48,8 @@ class TorchModel(Model):
     def __init__(self, encoder: Encoder, stages: bool = False) -> None:
         """With `stages`, each stage's mean follows the embedding in every row."""
         self.encoder, self.stages = frozen_copy(encoder), stages
+        if encoder.device.type == "cpu" and encoder.spec.architecture:
+            pack_convolutions(self.encoder)
         self.spec, self.batch = encoder.spec, inference_batch(encoder)
         if stages:
             self.spec = self.spec.model_copy(update={"dim": self.spec.dim + sum(encoder.stage_channels())})

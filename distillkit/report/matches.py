@@ -1,5 +1,6 @@
 """Search results as a table and as a contact sheet."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,18 @@ def matches_table(results: list[dict[str, Any]]) -> Table:
 
 
 def write_contact_sheet(path: Path, results: list[dict[str, Any]]) -> None:
+    from distillkit.data.images import map_ahead
     from distillkit.report.page import Gallery, Strip, file_tile, write_page
 
+    # An image that many queries match is decoded once, and several are decoded at a time.
+    shown = [name for result in results for name in (result["query"], *(m["path"] for m in result["matches"]))]
+    names = list(dict.fromkeys(shown))
+    by_name = dict(zip(names, map_ahead(lambda name: file_tile(name, Path(name).name), names)))
+
     def sample(result: dict[str, Any]) -> list[Strip]:
-        tiles = [file_tile(m["path"], f"{m['score']:.3f} {Path(m['path']).name}") for m in result["matches"]]
-        query = Strip("query", [file_tile(result["query"], Path(result["query"]).name)])
-        return [query, Strip("matches" if tiles else _verdict(result), tiles)]
+        scored = [(by_name[match["path"]], match["score"]) for match in result["matches"]]
+        tiles = [replace(tile, caption=f"{score:.3f} {tile.caption}") for tile, score in scored]
+        return [Strip("query", [by_name[result["query"]]]), Strip("matches" if tiles else _verdict(result), tiles)]
 
     gallery = Gallery("Matches", "Each caption has the score and the file's name.", list(map(sample, results)))
     write_page(path, "Search results", galleries=[gallery])

@@ -14,11 +14,11 @@ from distillkit.console import log, progress
 from distillkit.data.images import ImageLike
 from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError, some
-from distillkit.evaluation.neighbours import pair_scores
+from distillkit.evaluation.neighbours import ROWS_AT_ONCE, pair_scores
 from distillkit.files import PathLike, claim_folder, file_digest
 from distillkit.models.loading import load_model
 from distillkit.search.embeddings import embed_files
-from distillkit.search.store import MARKER, Store, model_identity
+from distillkit.search.store import CHUNK, MARKER, Store, model_identity
 
 Match = dict[str, Any]  # path, score
 DUPLICATE_NEIGHBOURS = 16
@@ -80,18 +80,34 @@ class Index:
             return list(self._matches(vectors, k))
 
     def _matches(self, vectors: np.ndarray, k: int) -> Iterator[list[Match]]:
-        from distillkit.search.structure import find_candidates, read_structure  # faiss must load after torch
+        # Imported here, because faiss must load after torch.
+        from distillkit.search.structure import candidate_count, find_candidates, read_structure
 
         if not (state := self._store.get("structure")):
             raise self._store.unfinished()
         if self._structure[0] != state["file"]:  # it may have been updated since the last search
             self._structure = state["file"], read_structure(self._store, mapped=True)
-        structure, unit = self._structure[1], self._store.description["normalize"]
-        candidates = find_candidates(structure, vectors, k)
-        for vector, ids in zip(vectors, candidates):
-            paths, exact = self._store.look_up(ids[ids >= 0])
-            scores = pair_scores(vector[None], exact[None], unit, self.model.background)[0]
-            yield [{"path": paths[row], "score": float(scores[row])} for row in np.argsort(-scores, kind="stable")[:k]]
+        structure = self._structure[1]
+        at_once = max(1, min(ROWS_AT_ONCE, CHUNK // candidate_count(structure, k)))
+        for start in range(0, len(vectors), at_once):
+            queries = vectors[start : start + at_once]
+            yield from self._ranked(queries, find_candidates(structure, queries, k), k)
+
+    def _ranked(self, queries: np.ndarray, candidates: np.ndarray, k: int) -> Iterator[list[Match]]:
+        """Scores the candidates by their exact vectors."""
+        found = candidates >= 0
+        ids = np.unique(candidates[found])
+        if not len(ids):
+            yield from ([] for _ in queries)
+            return
+        paths, exact = self._store.look_up(ids)
+        places = ids.searchsorted(np.where(found, candidates, candidates[:, :1]))  # a gap repeats its row's first
+        scores = pair_scores(queries, exact[places], self._store.description["normalize"], self.model.background)
+        orders = np.argsort(np.where(found, -scores, np.inf), kind="stable")[:, :k]
+        for count, *columns in zip(
+            found.sum(1), *(np.take_along_axis(a, orders, 1).tolist() for a in (places, scores))
+        ):
+            yield [{"path": paths[place], "score": score} for place, score in zip(*columns)][:count]
 
     @cached_property
     def _model_identity(self) -> str:

@@ -15,14 +15,23 @@ from distillkit.search.store import Store
 EXACT_UP_TO = 50_000
 TRAINING_PER_LIST, MIN_TRAINING = 32, 16_384
 MIN_PROBES, WANTED_RECALL, RECALL_QUERIES = 16, 0.97, 512
-QUERIES_AT_ONCE = 16  # faiss's fast scan takes megabytes for each
+SCANS_AT_ONCE = 16  # faiss's fast scan takes megabytes for each query
+
+
+def _is_exact(index: Any) -> bool:
+    return isinstance(index, faiss.IndexIDMap) and isinstance(faiss.downcast_index(index.index), faiss.IndexFlat)
+
+
+def candidate_count(index: Any, k: int) -> int:
+    """More than the k wanted: compressed codes order them only roughly, and even exact ones are rounded."""
+    return max(1, min(k + 3 if _is_exact(index) else 2 * k + 50, index.ntotal))
 
 
 def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:
-    """More ids than the k wanted, since compressed codes order them only roughly. -1 fills a short row."""
-    count = max(1, min(2 * k + 50, index.ntotal))
-    parts = np.split(queries, range(QUERIES_AT_ONCE, len(queries), QUERIES_AT_ONCE))
-    return np.concatenate([index.search(part, count)[1] for part in parts])
+    """Ids, with -1 filling a short row."""
+    at_once = len(queries) if _is_exact(index) else SCANS_AT_ONCE  # many exact queries make one matrix product
+    parts = np.split(queries, range(at_once, len(queries), at_once))
+    return np.concatenate([index.search(part, candidate_count(index, k))[1] for part in parts])
 
 
 def _choices(factory: str, dim: int, count: int) -> list[str]:

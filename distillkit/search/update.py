@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from distillkit.files import PathLike, claim_folder, file_digest, remove
 from distillkit.models.base import Model
 from distillkit.models.loading import load_model
 from distillkit.search.embeddings import embed_files
-from distillkit.search.store import DATABASE, MARKER, Entry, Store, model_identity, read_description, start_index
+from distillkit.search.store import CHUNK, DATABASE, MARKER, Entry, Store, model_identity, read_description, start_index
 
 MAX_DROPPED = 0.1
 Known = dict[str, tuple[int, Entry]]
@@ -119,9 +120,14 @@ def _deleted(known: Known, files: list[str], folders: list[str], prune: bool) ->
 
 
 def _import(gallery: OwnGallery, verified: bool, known: Known, store: Store, changes: _Changes) -> None:
+    rows = {file or name: row for row, (name, file) in enumerate(zip(gallery.names, gallery.files))}
+    ids, unchanged = [known[path][0] for path in rows if path in known], set[str]()
+    for start in range(0, len(ids), CHUNK):
+        paths, stored = store.look_up(ids[start : start + CHUNK])
+        unchanged.update(compress(paths, (stored == gallery.vectors[[rows[path] for path in paths]]).all(1)))
     for name, file, vector in zip(gallery.names, gallery.files, gallery.vectors):
         path = file or name
-        if path not in known or not np.array_equal(store.look_up([known[path][0]])[1][0], vector):
+        if path not in unchanged:
             changes.added[path] = Entry(path, file and file_stamp(file, settled=False), None, True), vector
             changes.unverified += not verified
 

@@ -16,9 +16,8 @@ from distillkit.files import digest, seed_from
 from distillkit.models.spec import Preprocessing
 from distillkit.recipe.schema import Phase
 from distillkit.training.resources import Resources
-from distillkit.training.sources import cached_source
 from distillkit.views.plan import ViewPlan, Views
-from distillkit.views.render import render, rows_needed
+from distillkit.views.render import load_source, render, rows_needed
 
 DEFAULT_PER_CLASS = 4
 DECODED_BYTES = 2**30  # a batch's other images are decoded again when their piece comes up
@@ -144,7 +143,7 @@ class Batches:
         return render(plan, drawn, sources, range(len(sources)), len(sources), preprocessing).flatten(0, 1)
 
     def _source(self, item: Item) -> Tensor:
-        return cached_source(item, self.source_size, self.resources.cache, len(self.resources.dataset.train))
+        return load_source(item, self.source_size, self.resources.embedder.decoder.load_reduced)
 
     def _decode(self, item: Item) -> Tensor | UnreadableImage:
         try:

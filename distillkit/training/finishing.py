@@ -44,5 +44,10 @@ def _edited(pooler: Encoder, images: int, resources: Resources) -> list[Tensor]:
         return []
     batches = Batches(phases[-1], resources, seed_from(resources.recipe.seed, "whitening"), False, pooler.size)
     frozen, positions = frozen_copy(pooler), range(-(-images // IMAGES_AT_ONCE))
+
+    @resources.autocast()
+    def features(pixels: Tensor) -> Tensor:
+        return frozen(pixels).embedding.cpu()
+
     views = (batches.sample(IMAGES_AT_ONCE, VIEWS, pooler.spec.preprocessing, position) for position in positions)
-    return [frozen(pixels.to(pooler.device)).embedding.cpu() for pixels in views]
+    return [features(pixels.to(pooler.device)) for pixels in views]

@@ -1,13 +1,13 @@
 """Drawn parameters and decoded images to pixels, at any size, on the images' device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from distillkit.data.inspection import load_item
+from distillkit.data.decoded import load_reduced
 from distillkit.data.items import Item
 from distillkit.models.spec import Preprocessing
 from distillkit.views.geometry import Crop, cut
@@ -18,12 +18,9 @@ CPU_SLICE_PIXELS = 4 * 224 * 224  # a step's temporaries then stay in the proces
 SOURCE_SIZES = 3  # a crop of a third of each side is still as sharp as an evaluation image
 
 
-def load_source(item: Item, size: int) -> Tensor:
+def load_source(item: Item, size: int, load: Callable[[Item, int], Image.Image] = load_reduced) -> Tensor:
     """(3, height, width) uint8, with enough pixels for views of this size."""
-    image = load_item(item, SOURCE_SIZES * size)
-    if (factor := min(image.size) // (SOURCE_SIZES * size)) > 1:
-        image = image.reduce(factor)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    return torch.from_numpy(np.array(load(item, SOURCE_SIZES * size))).permute(2, 0, 1)
 
 
 def rows_needed(plan: ViewPlan, rows: range, count: int) -> list[int]:

@@ -6,9 +6,13 @@ import pytest
 import torch
 from helpers import encoder, picture, save
 
+from distillkit import load_image
 from distillkit.cache import Cache
+from distillkit.data import decoded
+from distillkit.data.items import Item
 from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.training import sources, targets
+from distillkit.files import file_digest
+from distillkit.training import targets
 from distillkit.training.loop import PhaseLoop
 
 REUSE = {"phases.distill.reuse": 3, "phases.distill.steps": 6}
@@ -94,10 +98,19 @@ def test_int8_targets_are_used_only_if_they_pass_the_check(recipe, cold_cache, m
 
 @pytest.mark.parametrize(("gigabytes", "decodes"), [(1, 0), (1e-4, 5)])
 def test_large_photos_are_decoded_once_if_they_all_fit(recipe, cold_cache, monkeypatch, gigabytes, decodes):
-    decoded, decode = [], sources.load_source
-    monkeypatch.setattr(sources, "LARGE_FILE_BYTES", 0)
-    monkeypatch.setattr(sources, "load_source", lambda *given: decoded.append(1) or decode(*given))
+    loads, load = [], decoded.load_item
+    monkeypatch.setattr(decoded, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(decoded, "load_item", lambda *given: loads.append(1) or load(*given))
     batches = loop_for(recipe, {"runtime.cache_gb": gigabytes}).batches
     first, again = batches.load(0), batches.load(0)
-    assert len(decoded) == 5 + decodes and cold_cache.stat().st_mode & 0o077 == 0
+    assert len(loads) == 5 + decodes and cold_cache.stat().st_mode & 0o077 == 0
     assert all(torch.equal(first.sources[row], again.sources[row]) for row in range(5))
+
+
+def test_kept_pixels_are_those_of_a_fresh_decode_at_every_size(tmp_path, cold_cache, monkeypatch):
+    monkeypatch.setattr(decoded, "LARGE_FILE_BYTES", 0)
+    path = save(picture(1, size=(800, 640)), tmp_path / "a.jpg")
+    item, decoder = Item(str(path), digest=file_digest(path)), decoded.Decoder(Cache(1), 1)
+    for at_least in (70, 80, 81, 160, 640, 70):
+        assert np.array_equal(decoder.load(item, at_least), load_image(path, at_least))
+    assert len(list((cold_cache / "arrays").iterdir())) == 3

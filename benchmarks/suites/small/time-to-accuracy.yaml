@@ -4,4 +4,5 @@ variants:
   aml/small: {}
   reuse 4: {phases.distill.reuse: 4}
   best/asymmetric-small: {base: best/asymmetric-small}
-  the same, cut short: {base: best/asymmetric-small, phases.distill: {steps: 72, reuse: 4}}
+  the same, cut short: {base: best/asymmetric-small, phases.distill.steps: 42}
+  the same, with no zoom: {base: best/asymmetric-small, student.zoom: null}

@@ -1,0 +1,32 @@
+"""Convolutions that keep their weights in oneDNN's layout, for inference on the CPU.
+
+torch converts the weights in every call, which for one small image takes longer than the arithmetic.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class PackedConv(nn.Conv2d):
+    _packed: Tensor | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype != torch.float32:  # under a caller's autocast
+            return super().forward(input)
+        geometry = self.padding, self.stride, self.dilation, self.groups
+        # torch.compile emits these two operators for a frozen convolution, but takes seconds to start.
+        if self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, input.shape)
+        return torch.ops.mkldnn._convolution_pointwise(input, self._packed, self.bias, *geometry, "none", [], "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_packed": None}  # it can be neither pickled nor copied
+
+
+def pack_convolutions(frozen: nn.Module) -> None:
+    """The weights must not change afterwards."""
+    for layer in frozen.modules() if torch.backends.mkldnn.is_available() else ():
+        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+            layer.__class__ = PackedConv
