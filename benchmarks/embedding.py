@@ -13,9 +13,9 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.harness import Settings, isolated, save_resnet18, shell_seconds, timed
 from distillkit import load_image, load_model
-from distillkit.data.images import cpu_count
 from distillkit.data.listing import find_images
 from distillkit.report.tables import Table
+from distillkit.threads import cpu_count
 
 FOLDERS = {"500 px": ((500, 375), 800), "12 megapixels": ((4000, 3000), 64)}
 
@@ -23,8 +23,9 @@ FOLDERS = {"500 px": ((500, 375), 800), "12 megapixels": ((4000, 3000), 64)}
 def write_photos(photos: Path, folder: Path, size: tuple[int, int], count: int) -> None:
     """Enlarged photos get grain, so that they take as many bytes as a camera's."""
     folder.mkdir(parents=True)
-    grain = np.random.default_rng(0).integers(-6, 7, (size[1], size[0], 1), np.int16)
+    rng = np.random.default_rng(0)
     for number, path in enumerate(islice(cycle(find_images(photos)), count)):
+        grain = rng.integers(-6, 7, (size[1], size[0], 1), np.int16)
         pixels = (np.asarray(load_image(path).resize(size)) + grain).clip(0, 255)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg", quality=90)
 

@@ -34,32 +34,41 @@ def index_seconds(folder: Path, images: object) -> float:
     return timed(distillkit.index, folder / "model.onnx", images, folder / "index")
 
 
-def search(folder: Path, queries: np.ndarray, exact: np.ndarray) -> tuple[float, float]:
+def search(folder: Path, queries: np.ndarray, exact: np.ndarray) -> tuple[float, float, float]:
+    """The seconds of one query alone, and of one among many; and the share of the exact top 10."""
     with distillkit.Index(folder / "index") as index:
         seconds = median(timed(index.search_embeddings, query[None], 10) for query in queries)
+        among_many = timed(index.search_embeddings, queries, 10) / len(queries)
         found = index.search_embeddings(queries, 10)
-    return seconds, np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches])
+    return (
+        seconds,
+        among_many,
+        np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches]),
+    )
 
 
 def measure(settings: Settings) -> Table:
     columns, photos = [], find_images(settings.photos)
     with TemporaryDirectory() as scratch:
         isolated(export, folder := Path(scratch))
-        for count in (100_000, 1_000_000):
+        for count in (2_000, 50_000, 100_000, 1_000_000):
             queries, exact = isolated(write_gallery, folder, count)[0]
             build, build_peak = isolated(index_seconds, folder, folder / "gallery.npz")
-            (query, recall), search_peak = isolated(search, folder, queries, exact)
+            (query, among_many, recall), search_peak = isolated(search, folder, queries, exact)
             from_shell = median(shell_seconds("search", folder / "index", photos[0]) for _ in range(3))
+            duplicates = count < 10**6 and shell_seconds("duplicates", folder / "index", "--threshold", 0.9)
             adding = shell_seconds("index", folder / "model.onnx", *photos[10:20], "--out", folder / "index")
             columns.append(
                 {
                     "vectors": f"{count:,}",
-                    "build, s": f"{build:.0f}",
+                    "build, s": f"{build:.1f}",
                     "build, peak GB": build_peak,
                     "share of the exact top 10": f"{recall:.3f}",
                     "one query, ms": f"{1000 * query:.1f}",
+                    f"a query among {QUERIES}, ms": f"{1000 * among_many:.2f}",
                     "searching, peak GB": search_peak,
                     "one image from the shell (ONNX), s": f"{from_shell:.2f}",
+                    "duplicates from the shell, s": f"{duplicates:.1f}" if duplicates else "",
                     "adding 10 images in Python, s": f"{isolated(index_seconds, folder, photos[:10])[0]:.1f}",
                     "adding 10 images from the shell, s": f"{adding:.1f}",
                 }

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, because importing torch takes seconds and `--help` and ONNX searches do without it.
 _HOMES = {
@@ -12,7 +12,7 @@ _HOMES = {
     "Index": "search.index",
     "Loss": "losses.base",
     "Step": "losses.base",
-    "check": "experiments.setup",
+    "check": "experiments.check",
     "compare": "experiments.compare",
     "copy_metrics": "evaluation.copies",
     "embed": "search.embeddings",

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 import time
 import zipfile
 from collections.abc import Callable
@@ -17,19 +18,20 @@ from distillkit.files import replacing
 
 
 def cache_root() -> Path:
-    """Only its owner may look in, since it holds copies of their photos."""
-    root = Path(os.environ.get("DISTILLKIT_CACHE") or user_cache_path("distillkit")).absolute()
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return root
+    return Path(os.environ.get("DISTILLKIT_CACHE") or user_cache_path("distillkit")).absolute()
 
 
 class Cache:
-    """Each entry is a zip file, so its checksums expose damage. The least recently used go first."""
+    """Each entry is a zip file, so its checksums expose damage. The least recently used go first.
+
+    Entries can hold a user's photos, so only their owner may read them.
+    """
 
     def __init__(self, gigabytes: float) -> None:
         self.folder = cache_root() / "arrays"
         self.capacity = int(gigabytes * 1e9)
         self._room = 0  # bytes that may be added before the folder is measured again
+        self._turn = threading.Lock()
 
     def fetch(self, key: str, compute: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
         """The array, and the seconds that a hit saved (0 when it had to be computed)."""
@@ -61,18 +63,20 @@ class Cache:
             return
         path = self.folder / f"{key}.npz"
         with suppress(DistillkitError, OSError):  # a full cache disk costs time, never the run
-            with replacing(path, durable=False) as scratch, scratch.open("wb") as file:
+            with replacing(path, durable=False, private=True) as scratch, scratch.open("wb") as file:
                 np.savez(file, array=array, seconds=seconds)
-            self._room -= path.stat().st_size
-            if self._room < 0:
-                self._evict()
+            with self._turn:
+                self._room -= path.stat().st_size
+                if self._room < 0:
+                    self._evict()
 
     def _evict(self) -> None:
-        entries = sorted(
-            (stat.st_mtime_ns, stat.st_size, e.path) for e in os.scandir(self.folder) if (stat := e.stat())
-        )
+        entries = []
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):  # another writer has just renamed or evicted it
+                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         total = sum(size for _, size, _ in entries)
-        for _, size, path in entries:
+        for _, size, path in sorted(entries):
             if total <= 0.9 * self.capacity:
                 break
             Path(path).unlink(missing_ok=True)

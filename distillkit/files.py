@@ -20,11 +20,13 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
+def replacing(target: Path, durable: bool = True, private: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the target's place only if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{uuid4().hex}{PARTIAL}")
     try:
+        if private:
+            scratch.touch(0o600)
         yield scratch
         if durable:
             with scratch.open("rb+") as file:

@@ -52,6 +52,6 @@ def finished_copies(tmp_path_factory, copies_recipe, _own_cache):
     run(
         copies_recipe,
         folder := tmp_path_factory.mktemp("finished"),
-        {"student.whiten": 16, "student.whiten_stages": [2, 3], "student.background": 50},
+        {"student.whiten": 16, "student.whiten_stages": [2, 3], "student.whiten_pool": "gem", "student.background": 50},
     )
     return folder

@@ -10,18 +10,30 @@ import pytest
 from distillkit import DistillkitError, Index, evaluate, index, load_model, run
 
 
+def unpack(version, folder):
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / f"format-{version}.tar.xz", folder, filter="data")
+    return folder
+
+
 @pytest.fixture
 def stored(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-1.tar.xz", tmp_path, filter="data")
-    return tmp_path
+    return unpack(1, tmp_path)
 
 
-def test_models_give_the_embeddings_that_they_gave(stored):
-    expected = json.loads((stored / "expected.json").read_text())
-    for name in ("run/student", "student.onnx"):
-        np.testing.assert_allclose(
-            load_model(stored / name, "cpu").embed(stored / "photos/class0/0.png")[0], expected, atol=1e-4
-        )
+@pytest.mark.parametrize(
+    ("version", "models", "photo"),
+    [(1, ("run/student", "student.onnx"), "photos/class0/0.png"), (2, ("model", "model.onnx"), "photo.png")],
+)
+def test_models_give_the_embeddings_that_they_gave(tmp_path, version, models, photo):
+    expected = json.loads((unpack(version, tmp_path) / "expected.json").read_text())
+    for name in models:
+        np.testing.assert_allclose(load_model(tmp_path / name, "cpu").embed(tmp_path / photo)[0], expected, atol=1e-4)
+
+
+def test_a_run_whose_recipe_has_moved_on_points_to_its_own(stored):
+    overrides = {"data.root": stored / "photos", "student.weights": stored / "start", "phases.learn.steps": 3}
+    with pytest.raises(DistillkitError, match=r"give .*recipe\.yaml as the recipe"):
+        run(stored / "run/recipe.yaml", stored / "run", overrides)
 
 
 def test_a_run_is_scored_again_and_resumes_from_its_checkpoint(stored):

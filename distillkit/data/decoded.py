@@ -1,4 +1,4 @@
-"""Keeping large photos' decoded pixels in the cache. A camera's photo takes longer to decode than to train on."""
+"""The pixels of a run's images. A camera's photo takes longer to decode than to train on, so the cache keeps them."""
 
 import os
 from collections.abc import Callable
@@ -10,13 +10,22 @@ from PIL import Image
 
 from distillkit import __version__
 from distillkit.cache import Cache
-from distillkit.data.images import decoded_size
-from distillkit.data.inspection import load_item
+from distillkit.data.images import decoded_size, load_image
 from distillkit.data.items import Item
-from distillkit.files import digest
+from distillkit.errors import UnreadableImage
+from distillkit.files import digest, file_digest
 
 LARGE_FILE_BYTES = 500_000  # from here on, decoding takes several times as long as reading the pixels back
 CACHE_SHARE = 0.3  # for each size; a larger set would flush the cache before any image came round again
+
+
+def load_item(item: Item, at_least: int) -> Image.Image:
+    """Refuses a file that has changed since it was inspected, whose results would be stored under the old digest."""
+    image = load_image(item.path, at_least)
+    with suppress(OSError):
+        if file_digest(item.path) == item.digest:
+            return image
+    raise UnreadableImage(item.path, "it changed during the run")
 
 
 def load_reduced(item: Item, at_least: int) -> Image.Image:

@@ -1,14 +1,9 @@
 """The one way in which an image file becomes pixels."""
 
 import io
-import os
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -20,8 +15,6 @@ MAX_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000")
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 ImageLike = PathLike | Image.Image
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Pillow's own limit refuses a 200-megapixel phone photo.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -109,25 +102,3 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
                 embedded, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
             )
     return None
-
-
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def map_ahead(work: Callable[[T], R], items: Iterable[T], workers: int | None = None, ahead: int = 64) -> Iterator[R]:
-    """An ordered, bounded `map` on threads. Decoding releases the interpreter lock, so it needs no processes."""
-    if workers == 0:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(workers or min(16, cpu_count()))
-    pending: deque[Future[R]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

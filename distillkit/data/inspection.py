@@ -5,14 +5,13 @@ import sqlite3
 import time
 from contextlib import closing, suppress
 
-from PIL import Image
-
 from distillkit.cache import cache_root
 from distillkit.console import log, progress
-from distillkit.data.images import load_image, map_ahead
+from distillkit.data.images import load_image
 from distillkit.data.items import Item
 from distillkit.errors import DistillkitError, UnreadableImage, some
 from distillkit.files import file_digest
+from distillkit.threads import map_ahead
 
 MAX_UNREADABLE = 0.01
 SETTLED_NANOSECONDS = 2 * 10**9  # a younger file could change again within its timestamps' resolution
@@ -23,6 +22,7 @@ def inspect_items(items: list[Item], workers: int | None = None, stop_early: boo
     unreadable: dict[str, str] = {}
     stamps = [file_stamp(item.path) for item in items]
     memo = cache_root() / "images-1.sqlite"
+    memo.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(memo, timeout=60)) as known:
             known.execute("CREATE TABLE IF NOT EXISTS images (path BLOB PRIMARY KEY, stamp, digest, aspect)")
@@ -76,12 +76,3 @@ def _inspect(item: Item) -> str | None:
         return error.reason
     item.aspect, item.digest = image.width / image.height, file_digest(item.path)
     return None
-
-
-def load_item(item: Item, at_least: int) -> Image.Image:
-    """Refuses a file that has changed since it was inspected, whose results would be stored under the old digest."""
-    image = load_image(item.path, at_least)
-    with suppress(OSError):
-        if file_digest(item.path) == item.digest:
-            return image
-    raise UnreadableImage(item.path, "it changed during the run")

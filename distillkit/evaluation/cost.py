@@ -17,7 +17,7 @@ WARM_UP, TIMED = 2, 9
 def gflops(encoder: Encoder) -> float:
     """A multiply and an add count as two. Attention is counted only when it runs as plain products."""
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
-        encoder(torch.zeros(1, 3, encoder.size, encoder.size, device=encoder.device))
+        encoder(encoder.blank())
     return counter.get_total_flops() / 1e9
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from distillkit import __version__
 from distillkit.console import progress
-from distillkit.data.images import map_ahead
 from distillkit.data.items import Holdout, Item
 from distillkit.files import digest, file_digest, replacing, seed_from
 from distillkit.models.spec import Preprocessing
+from distillkit.threads import map_ahead
 from distillkit.views.plan import ViewPlan
 from distillkit.views.render import as_picture, load_source, render
 
@@ -28,7 +28,7 @@ WITHOUT_SOURCE = 0.2
 QUERIES = 1000  # few originals give several queries each
 
 
-def with_edited_queries(holdout: Holdout, split_seed: int, folder: Path) -> Holdout:
+def with_edited_queries(holdout: Holdout, split_seed: int, folder: Path, workers: int | None = None) -> Holdout:
     """A fifth of the originals leave the gallery. Their edits have no source, and they are the paste backgrounds."""
     originals = sorted(holdout.gallery, key=lambda item: digest(split_seed, item.digest))
     absent = originals[: max(1, round(WITHOUT_SOURCE * len(originals)))]
@@ -39,7 +39,7 @@ def with_edited_queries(holdout: Holdout, split_seed: int, folder: Path) -> Hold
         return _edit(original, backdrop, number >= len(absent), plan, seed_from(split_seed, original.digest), folder)
 
     with progress("editing queries", len(originals)) as advance:
-        for edited in map_ahead(edit, range(len(originals))):
+        for edited in map_ahead(edit, range(len(originals)), workers):
             queries += edited
             advance()
     return Holdout("copies", queries, originals[len(absent) :])
@@ -54,7 +54,7 @@ def _edit(original: Item, backdrop: Item, has_source: bool, plan: ViewPlan, seed
         shown = [original, backdrop] if pasted else [original]
         sources = {row: load_source(item, WHOLE_IMAGE.size // 2) for row, item in enumerate(shown)}
         for path, pixels in zip(paths, render(plan, views, sources, range(1), len(shown), WHOLE_IMAGE)[0]):
-            with replacing(path, durable=False) as scratch:
+            with replacing(path, durable=False, private=True) as scratch:
                 as_picture(pixels, original.aspect).save(scratch, "JPEG", quality=95)
     source, queries = original.label if has_source else None, []
     for view, path in enumerate(paths):

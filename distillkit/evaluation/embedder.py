@@ -26,9 +26,9 @@ def model_key(encoder: Encoder) -> str:
 
 
 class Embedder:
-    def __init__(self, dataset: Dataset, team: Team, cache: Cache, workers: int | None) -> None:
+    def __init__(self, dataset: Dataset, team: Team, cache: Cache, decoder: Decoder, workers: int | None) -> None:
         self.dataset, self.team, self.cache, self.workers = dataset, team, cache, workers
-        self.decoder = Decoder(cache, dataset.size)
+        self.decoder = decoder
         self.saved_seconds = 0.0  # what the cached work had cost
         self._seen: set[str] = set()
 

@@ -12,7 +12,7 @@ import numpy as np
 from distillkit.console import log
 from distillkit.data.tables import existing_file
 from distillkit.errors import DistillkitError, first_line, some
-from distillkit.models.base import Model
+from distillkit.models.base import Model, readable_in
 
 SAMPLE = 32
 MIN_COSINE, MIN_MEAN_COSINE = 0.9, 0.98
@@ -73,7 +73,7 @@ class OwnGallery:
         present = [row for row, path in enumerate(self.files) if path]
         rows = np.random.default_rng(0).permutation(present)[:SAMPLE].astype(int)
         again = model.embed_readable([self.files[row] for row in rows], lambda *_: None)
-        readable = ~np.isnan(again[:, 0])
+        readable = readable_in(again)
         if not readable.any():
             log.warning("%s is unverified: none of its images is here to embed again", self.file)
             return False

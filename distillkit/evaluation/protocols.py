@@ -12,6 +12,7 @@ from distillkit.evaluation.edited import with_edited_queries
 from distillkit.evaluation.embedder import Embedder
 from distillkit.evaluation.neighbours import best_matches, cosines, nearest
 from distillkit.evaluation.retrieval import retrieval_metrics
+from distillkit.models.base import readable_in
 from distillkit.models.encoder import Encoder
 
 HEADLINES = {"classes": "map", "copies": "micro_ap", "unlabelled": "agreement_at_10"}
@@ -46,7 +47,7 @@ class Embedded:
 class Scorer:
     def __init__(self, holdout: Holdout, embedder: Embedder, split_seed: int) -> None:
         if holdout.kind == "copies" and not holdout.queries:
-            holdout = with_edited_queries(holdout, split_seed, cache_root() / "edited")
+            holdout = with_edited_queries(holdout, split_seed, cache_root() / "edited", embedder.workers)
         self.holdout, self.embedder = holdout, embedder
         self.headline = HEADLINES[holdout.kind]
         self.own_gallery: tuple[Encoder, np.ndarray] | None = None  # a user's embeddings, in this model's stead
@@ -62,7 +63,6 @@ class Scorer:
             row for row, q in enumerate(holdout.queries) if q.path not in unreadable and q.label not in lost_sources
         ]
         kept = [row for row, item in enumerate(holdout.gallery) if item.path not in unreadable]
-        background = None if query_model.background is None else query_model.background.float().numpy()
         return Embedded(
             [holdout.queries[row] for row in asked],
             [holdout.gallery[row] for row in kept],
@@ -70,7 +70,7 @@ class Scorer:
             gallery[kept],
             holdout.same_images,
             gallery_model.spec.normalize,
-            background,
+            query_model.background_rows(),
         )
 
     def _embed(self, model: Encoder, items: list[Item]) -> np.ndarray:
@@ -94,7 +94,7 @@ class Scorer:
         if student.spec.dim != teacher.spec.dim:
             return False
         found, wanted = (self.embedder(model, self.holdout.gallery) for model in (student, teacher))
-        readable = ~np.isnan(found[:, 0] + wanted[:, 0])
+        readable = readable_in(found, wanted)
         found, wanted = found[readable], wanted[readable]
         own_is_near = (nearest(found, wanted, max(1, len(found) // 20)) == np.arange(len(found))[:, None]).any(1)
         return bool(cosines(found, wanted).mean() >= ALIGNED_COSINE and own_is_near.mean() >= 0.5)

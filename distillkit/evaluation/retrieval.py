@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distillkit.data.images import cpu_count
 from distillkit.errors import DistillkitError
+from distillkit.threads import cpu_count
 
 RECALL_RANKS = (1, 2, 4, 8, 10, 100)
 BLOCK_SCORES = 2**26

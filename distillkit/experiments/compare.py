@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from distillkit.console import log, show_messages
-from distillkit.data.images import cpu_count
 from distillkit.data.listing import as_list
 from distillkit.errors import DistillkitError, Interrupted, first_line
 from distillkit.experiments.evaluate import load_networks
@@ -29,6 +28,7 @@ from distillkit.recipe.suite import read_rows
 from distillkit.recipe.validation import validate
 from distillkit.report.comparison import RowResults, summarise, write_comparison
 from distillkit.report.page import Gallery
+from distillkit.threads import cpu_count
 from distillkit.training.trainer import LOG
 
 MARKER = "comparison.json"

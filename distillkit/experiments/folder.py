@@ -32,6 +32,8 @@ def adopt(
             return
         if not overwrite:
             advice = "Choose another --out, or pass --overwrite to discard that run"
+            if (folder / RECIPE).exists():
+                advice += f". To go on with it, give {folder / RECIPE} as the recipe"
             raise DistillkitError("\n  ".join([f"{folder} holds a different run:", *changes]) + f"\n{advice}")
     # The results go first, so that a kill in between never leaves them under the new identity.
     was_ours = (folder / marker).exists()  # in anyone else's folder, a `teacher` folder is theirs

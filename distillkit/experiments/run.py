@@ -21,6 +21,7 @@ from distillkit.report.runs import write_run_report
 from distillkit.training.finishing import finish_student
 from distillkit.training.resources import Resources
 from distillkit.training.trainer import Trainer, Watcher
+from distillkit.training.zoom import zoom_of
 
 
 def default_folder(recipe: PathLike) -> Path:
@@ -75,7 +76,7 @@ def _finish_networks(networks: dict[str, Encoder], resources: Resources) -> None
     student, teacher, settings = networks.get("student"), networks.get("teacher"), resources.recipe.student
     if not student or not settings:
         return
-    finish_student(student, settings, resources)
+    finish_student(student, settings, zoom_of(networks, resources.recipe), resources)
     unproven = teacher and student.spec.space != teacher.spec.space
     if teacher and unproven and (resources.val or resources.test).lands_in_space(student, teacher):
         student.describe(space=teacher.spec.space)

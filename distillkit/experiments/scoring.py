@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from distillkit.evaluation.cost import measure_cost
-from distillkit.experiments.setup import count_seen
+from distillkit.experiments.check import count_seen
 from distillkit.models.encoder import Encoder
 from distillkit.report.page import Gallery
 from distillkit.report.samples import query_galleries, views_gallery
@@ -34,7 +34,7 @@ def _runs(encoder: Encoder) -> bool:
     """Some models accept one size only."""
     try:
         with torch.no_grad():
-            encoder(torch.zeros(1, 3, encoder.size, encoder.size, device=encoder.device))
+            encoder(encoder.blank())
     except (RuntimeError, AssertionError, ValueError):
         return False
     return True
@@ -69,5 +69,7 @@ def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Ga
     galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
     sizes = {role: network.spec.preprocessing for role, network in networks.items() if role != "untrained"}
     return (
-        [views_gallery(phases[-1].views, dataset.train, sizes, zoom_of(networks)), *galleries] if phases else galleries
+        [views_gallery(phases[-1].views, dataset.train, sizes, zoom_of(networks, resources.recipe)), *galleries]
+        if phases
+        else galleries
     )

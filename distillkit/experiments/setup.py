@@ -6,12 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from distillkit.console import log
 from distillkit.data.dataset import load_dataset
-from distillkit.data.items import Dataset, short_digests
 from distillkit.errors import DistillkitError
 from distillkit.evaluation.embedder import model_key
 from distillkit.experiments.validation import check_against_data, resolve_recipe
@@ -24,7 +21,6 @@ from distillkit.recipe.layers import file_layers, override_layer
 from distillkit.recipe.plugins import source_digest
 from distillkit.recipe.schema import Recipe
 from distillkit.team import Team
-from distillkit.training.batches import step_count
 from distillkit.training.resources import Resources
 
 
@@ -102,27 +98,3 @@ def _plugin_digests(recipe: Recipe, phase: str) -> dict[str, str]:
     losses = recipe.phases[phase].losses
     digests = {name: source_digest(find_loss(str(entry.get("type", name)))) for name, entry in losses.items()}
     return {name: value for name, value in digests.items() if value}
-
-
-def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:
-    """How many of the scored images these models were trained on, with a warning."""
-    seen = np.zeros(len(dataset.test.items), bool)
-    for role, network in networks.items():
-        found = np.isin(short_digests(dataset.test.items), network.trained_on.numpy())
-        if (found & ~seen).any():
-            log.warning("%d test images were in the %s's training data, so its scores are too good", found.sum(), role)
-        seen |= found
-    return int(seen.sum())
-
-
-def check(recipe: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Validate a recipe, its plugins, its data and its networks, and say what a run would do."""
-    setup = Setup.of(load_recipe(recipe, overrides), stop_early=False)
-    dataset, phases = setup.resources.dataset, setup.resources.recipe.phases
-    return {
-        "data": dataset.summary() | {"test_images_trained_on": count_seen(setup.networks, dataset)},
-        "networks": {
-            role: f"{n.spec.backbone} at {n.size} px, dimension {n.spec.dim}" for role, n in setup.networks.items()
-        },
-        "steps": {name: step_count(phase, len(dataset.train)) for name, phase in phases.items()},
-    }

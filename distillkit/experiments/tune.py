@@ -10,9 +10,10 @@ from optuna.trial import TrialState
 
 from distillkit.console import log
 from distillkit.errors import DistillkitError, Interrupted, RecipeError, some
+from distillkit.experiments.check import count_seen
 from distillkit.experiments.folder import MODELS, adopt
 from distillkit.experiments.run import run_setup
-from distillkit.experiments.setup import Setup, count_seen, refuse_torchrun
+from distillkit.experiments.setup import Setup, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.files import PathLike, claim_folder, remove, seed_from, write_text
 from distillkit.recipe.layers import Layer, file_layers, override_layer

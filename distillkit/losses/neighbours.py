@@ -13,7 +13,6 @@ class _Neighbours(Loss):
 
     per_image = True
     aligns = True
-    starts_full = True
     stored: Tensor
 
     def __init__(self, k: int) -> None:
@@ -21,8 +20,7 @@ class _Neighbours(Loss):
         self.k = k
 
     def setup(self, context: Context) -> None:
-        empty = context.resumed or not self.starts_full
-        self.register_buffer("stored", torch.zeros(0, context.teacher.dim) if empty else context.teacher_embeddings())
+        self.register_buffer("stored", context.teacher_embeddings())
 
     def similarities(self, step: Step) -> tuple[Tensor, Tensor]:
         """The teacher's and the student's, each (images * views, k)."""
@@ -53,7 +51,8 @@ class Contextual(_Neighbours):
 class RecentContextual(Contextual):
     """Contextual similarity against the teacher's last `k` views, which cost no pass over the training set."""
 
-    starts_full = False
+    def setup(self, context: Context) -> None:
+        self.register_buffer("stored", torch.zeros(0, context.teacher.dim))
 
     def after_step(self, step: Step) -> None:
         self.stored = torch.cat([step.teacher.embedding.flatten(0, 1), self.stored])[: self.k - 1]

@@ -10,15 +10,25 @@ import numpy as np
 from PIL import Image
 
 from distillkit.console import progress
-from distillkit.data.images import ImageLike, load_image, map_ahead
+from distillkit.data.images import ImageLike, load_image
 from distillkit.errors import DistillkitError, UnreadableImage
 from distillkit.models.spec import ModelSpec
+from distillkit.threads import map_ahead
 
 CPU_BATCH_PIXELS = 8 * 224 * 224  # more would push a layer's maps out of the processor's cache
 
 
 def cpu_batch(size: int) -> int:
     return max(1, CPU_BATCH_PIXELS // size**2)
+
+
+def readable_in(*embeddings: np.ndarray) -> np.ndarray:
+    """Which rows have an embedding in all of these results of `embed_readable`."""
+    return ~np.isnan(sum(rows[:, 0] for rows in embeddings))
+
+
+def one_or_many(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
+    return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
 
 
 class Model(ABC):
@@ -36,8 +46,7 @@ class Model(ABC):
         def refuse(_: int, error: UnreadableImage) -> None:
             raise error
 
-        single = isinstance(images, str | os.PathLike | Image.Image)
-        return self.embed_readable([images] if single else list(images), refuse)  # type: ignore[arg-type]
+        return self.embed_readable(one_or_many(images), refuse)
 
     def embed_readable(
         self,

@@ -6,7 +6,7 @@ from distillkit.errors import DistillkitError
 from distillkit.models.backbones import create_backbone, load_weights_file
 from distillkit.models.encoder import Encoder
 from distillkit.models.saved import load_encoder
-from distillkit.models.spec import ModelSpec
+from distillkit.models.spec import USUAL_CROP, ModelSpec
 from distillkit.recipe.schema import Network, Student
 
 
@@ -40,7 +40,7 @@ def _from_backbone(network: Network, teacher: Encoder | None) -> Encoder:
     if teacher:  # both must see the same part of an image
         spec = spec.preprocessed(crop_fraction=teacher.spec.preprocessing.crop_fraction, interpolation="bilinear")
     elif spec.pool != "native" and spec.architecture:
-        spec = spec.preprocessed(crop_fraction=0.875, interpolation="bilinear")
+        spec = spec.preprocessed(crop_fraction=USUAL_CROP, interpolation="bilinear")
     encoder = Encoder(module, spec)
     if not spec.projected:
         encoder.enter_own_space()

@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -90,6 +91,13 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
+    def blank(self) -> Tensor:
+        """A batch of one black image."""
+        return torch.zeros(1, 3, self.size, self.size, device=self.device)
+
+    def background_rows(self) -> np.ndarray | None:
+        return None if self.background is None else self.background.float().numpy()
+
     def place(self, device: torch.device) -> Self:
         for tensor in self.to(device).parameters():
             if tensor.ndim == 4:
@@ -132,18 +140,22 @@ class Encoder(nn.Module):
             else:
                 features = self.backbone.forward_features(images)
             features = self.backbone.forward_head(features) if self.spec.pool == "native" else self._as_map(features)
-        pooled = self._pool(features.float())
+        pooled = self._pool(features.float(), self.spec.pool)
         if self.spec.extra_stages:
-            means = [maps[stage - 1].float().mean((2, 3)) for stage in self.spec.extra_stages]
-            pooled = torch.cat([F.normalize(part) for part in (*means, pooled)], 1)
+            extras = [self._pool(maps[stage - 1].float(), self.spec.extra_pool) for stage in self.spec.extra_stages]
+            pooled = torch.cat([F.normalize(part) for part in (*extras, pooled)], 1)
         return pooled, tuple(maps) if stages else ()
 
-    def _pool(self, features: Tensor) -> Tensor:
+    def pool_all_by_gem(self) -> None:
+        self.gem = self.gem or GeM().to(self.device)
+        self.describe(pool="gem", extra_pool="gem")
+
+    def _pool(self, features: Tensor, pool: str) -> Tensor:
         if features.ndim == 2:
             return features
-        if self.gem:
+        if self.gem and pool == "gem":
             return self.gem(features)
-        return features.amax((2, 3)) if self.spec.pool == "max" else features.mean((2, 3))
+        return features.amax((2, 3)) if pool == "max" else features.mean((2, 3))
 
     def _as_map(self, features: Tensor) -> Tensor:
         if features.ndim == 3:
@@ -183,7 +195,7 @@ class Encoder(nn.Module):
     def _probe(self, measure: Callable[[Tensor], Any], what: str) -> Any:
         try:
             with torch.no_grad():
-                return measure(torch.zeros(1, 3, self.size, self.size, device=self.device))
+                return measure(self.blank())
         except (RuntimeError, AssertionError, AttributeError, IndexError, TypeError) as error:
             if not self.spec.architecture:
                 error.add_note("The module must map an (n, 3, size, size) tensor to (n, dim) or (n, c, h, w).")
@@ -202,7 +214,7 @@ class Encoder(nn.Module):
             architecture,
             spec.arguments,
             spec.code_digest,
-            spec.pool,
+            spec.pool if spec.extra_pool == "avg" else (spec.pool, spec.extra_pool),  # stored fingerprints stay valid
             spec.extra_stages,
             spec.normalize,
             normalisation,

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from distillkit.data.images import cpu_count
 from distillkit.errors import DistillkitError
 from distillkit.models.base import Model, cpu_batch
 from distillkit.models.spec import ModelSpec
+from distillkit.threads import cpu_count
 
 INPUT, OUTPUT = "pixels", "embeddings"
 SPEC_KEY, BACKGROUND_KEY = "distillkit", "distillkit.background"

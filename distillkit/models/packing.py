@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 
 class PackedConv(nn.Conv2d):
-    _packed: Tensor | None = None
+    _packed: tuple[torch.Size, Tensor] | None = None  # the best layout depends on the input's shape
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype != torch.float32:  # under a caller's autocast
             return super().forward(input)
         geometry = self.padding, self.stride, self.dilation, self.groups
         # torch.compile emits these two operators for a frozen convolution, but takes seconds to start.
-        if self._packed is None:
-            self._packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, input.shape)
-        return torch.ops.mkldnn._convolution_pointwise(input, self._packed, self.bias, *geometry, "none", [], "")
+        if not (packed := self._packed) or packed[0] != input.shape:
+            weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, input.shape)
+            packed = self._packed = input.shape, weight
+        return torch.ops.mkldnn._convolution_pointwise(input, packed[1], self.bias, *geometry, "none", [], "")
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_packed": None}  # it can be neither pickled nor copied

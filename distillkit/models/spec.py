@@ -11,7 +11,8 @@ from distillkit.errors import DistillkitError
 from distillkit.files import parse_versioned
 from distillkit.recipe.schema import Pool
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2  # 2 added extra_pool
+USUAL_CROP = 0.875
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 
 
@@ -20,7 +21,7 @@ class Preprocessing(BaseModel):
 
     size: PositiveInt
     # The short side is resized to size / crop_fraction and the centre cut out. None squashes the whole image.
-    crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = 0.875
+    crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = USUAL_CROP
     interpolation: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -58,7 +59,8 @@ class ModelSpec(BaseModel):
     arguments: dict[str, object] = {}
     code_digest: str | None = None
     pool: Pool
-    extra_stages: tuple[Literal[1, 2, 3], ...] = ()  # whose means go into the projection beside the last stage
+    extra_stages: tuple[Literal[1, 2, 3], ...] = ()  # pooled, they go into the projection beside the last stage
+    extra_pool: Literal["avg", "gem"] = "avg"
     dim: int
     projected: bool
     normalize: bool = True
@@ -68,7 +70,7 @@ class ModelSpec(BaseModel):
     @classmethod
     def parse(cls, text: str | bytes, source: object) -> "ModelSpec":
         try:
-            return cls.model_validate(parse_versioned(text, MODEL_FORMAT, source))
+            return cls.model_validate(parse_versioned(text, MODEL_FORMAT, source) | {"format": MODEL_FORMAT})
         except ValidationError as error:
             found = error.errors()[0]
             raise DistillkitError(f"{source} is damaged: {'.'.join(map(str, found['loc']))}: {found['msg']}") from None

@@ -15,7 +15,7 @@ from distillkit.models.packing import pack_convolutions
 GPU_BATCH_PIXELS = 128 * 224 * 224
 
 
-def frozen_copy(encoder: Encoder) -> Encoder:
+def frozen_copy(encoder: Encoder, packed: bool = False) -> Encoder:
     """A copy that cannot learn, with each BatchNorm folded into the convolution before it."""
     frozen = deepcopy(encoder).requires_grad_(False)
     if not encoder.spec.architecture:
@@ -26,6 +26,8 @@ def frozen_copy(encoder: Encoder) -> Encoder:
             if foldable and conv.out_channels == norm.num_features:
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))  # type: ignore[type-var, arg-type]
                 setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))  # timm's norm holds the activation
+    if packed:
+        pack_convolutions(frozen)
     # Being declared next to each other does not prove that one feeds the other, so compare the results.
     probe = torch.rand(1, 3, encoder.size, encoder.size, generator=torch.Generator().manual_seed(0)).to(encoder.device)
     with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
@@ -47,13 +49,11 @@ def inference_batch(encoder: Encoder) -> int:
 class TorchModel(Model):
     def __init__(self, encoder: Encoder, stages: bool = False) -> None:
         """With `stages`, each stage's mean follows the embedding in every row."""
-        self.encoder, self.stages = frozen_copy(encoder), stages
-        if encoder.device.type == "cpu" and encoder.spec.architecture:
-            pack_convolutions(self.encoder)
+        self.encoder, self.stages = frozen_copy(encoder, packed=encoder.device.type == "cpu"), stages
         self.spec, self.batch = encoder.spec, inference_batch(encoder)
         if stages:
             self.spec = self.spec.model_copy(update={"dim": self.spec.dim + sum(encoder.stage_channels())})
-        self.background = None if encoder.background is None else encoder.background.float().numpy()
+        self.background = encoder.background_rows()
 
     @torch.inference_mode()
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:

@@ -80,6 +80,7 @@ class Student(Network):
     zoom: Annotated[float, Field(ge=1, le=8)] | Literal["auto"] | None = None
     whiten: PositiveInt | None = None
     whiten_stages: list[Literal[1, 2, 3]] = []
+    whiten_pool: Literal["gem"] | None = None
     background: NonNegativeInt = 0
 
     @validator(mode="after")
@@ -192,7 +193,7 @@ class Recipe(Strict):
     def _networks_fit_phases(self) -> Self:
         if not self.teacher and (not self.student or self.student.init):
             raise ValueError("teacher: missing; only a student with its own backbone can do without one")
-        if not self.teacher and self.student and self.student.zoom:
+        if not self.teacher and self.student and isinstance(self.student.zoom, float):
             raise ValueError("student.zoom: it is measured against the teacher's view, and there is no teacher")
         for name, phase in self.phases.items():
             for role in phase.learn:

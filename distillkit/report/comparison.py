@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
-from distillkit.evaluation.significance import CONFIDENCE, beats, paired_difference, winner
+from distillkit.evaluation.significance import CONFIDENCE, paired_difference, winner
 from distillkit.files import write_json, write_text
 from distillkit.report.page import Gallery, write_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
@@ -29,10 +29,17 @@ def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, 
     baseline = rows[0].get("scores", {})
     for row in (row for row in rows[1:] if "scores" in row):
         row["difference"] = paired_difference(row["scores"], baseline)
-        better, worse = beats(row["scores"], baseline), beats(baseline, row["scores"])
-        row["verdict"] = "better" if better else "worse" if worse else "within noise" if baseline else ""
+        row["verdict"] = _verdict(row["difference"])
     run = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
     return {"metric": run.get("headline"), "scored_on": run.get("scored_on"), "winner": winner(scores), "rows": rows}
+
+
+def _verdict(difference: dict[str, Any] | None) -> str:
+    if not difference:
+        return ""
+    if difference["low"] is None:
+        return "needs 2 seeds"
+    return "better" if difference["low"] > 0 else "worse" if difference["high"] < 0 else "within noise"
 
 
 def _describe(row: RowResults, setting: str | None) -> dict[str, Any]:
@@ -117,10 +124,11 @@ def comparison_table(summary: dict[str, Any]) -> Table:
         "ms",
         "training s",
     ]
+    outcome = f"Winner: {summary['winner']}." if summary["winner"] else "No row beats all the others beyond the noise."
     notes = [
         f"In %, on {summary['scored_on']} data: mean ± standard deviation over seeds, and the paired difference from "
         f"the first row with its {CONFIDENCE:.0%} interval. Training time is by phase, cached work included.",
-        f"Winner: {summary['winner']}." if summary["winner"] else "No row beats all the others beyond the noise.",
+        *([outcome] if len(rows) > 1 else []),
         *(
             f"{row['name']}, seed {seed}, failed: {' '.join(error.split())}"
             for row in summary["rows"]

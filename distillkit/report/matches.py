@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from distillkit.report.tables import Table
+from distillkit.threads import map_ahead
 
 
 def _verdict(result: dict[str, Any]) -> str:
@@ -21,7 +22,6 @@ def matches_table(results: list[dict[str, Any]]) -> Table:
 
 
 def write_contact_sheet(path: Path, results: list[dict[str, Any]]) -> None:
-    from distillkit.data.images import map_ahead
     from distillkit.report.page import Gallery, Strip, file_tile, write_page
 
     # An image that many queries match is decoded once, and several are decoded at a time.

@@ -99,6 +99,8 @@ def run_table(metrics: dict[str, Any]) -> Table:
     }
     notes = [f"Scores in %, on {data['test_images']} {metrics['scored_on']} images."]
     notes += [f"{data[key]} {text}." for key, text in counts.items() if data.get(key)]
+    if zooms := [phase["zoom"] for phase in metrics.get("phases", {}).values() if phase.get("zoom", 1) != 1]:
+        notes.append(f"The student zooms in on the middle {1 / zooms[-1]:.0%} of each side of the teacher's view.")
     return Table(["setting", *(METRIC_TITLES[name] for name in names), "query px", "GFLOPs", "ms"], rows, notes)
 
 

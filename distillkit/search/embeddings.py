@@ -10,14 +10,14 @@ from distillkit.console import log
 from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError
 from distillkit.files import PathLike, refuse_to_replace, replacing
-from distillkit.models.base import Model
+from distillkit.models.base import Model, readable_in
 from distillkit.models.loading import load_model
 
 
 def embed_files(model: Model, paths: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The readable files and their embeddings. The others are named in warnings."""
     vectors = model.embed_readable(paths, lambda row, error: log.warning("left out %s: %s", paths[row], error.reason))
-    readable = ~np.isnan(vectors[:, 0])
+    readable = readable_in(vectors)
     return [path for path, kept in zip(paths, readable) if kept], vectors if readable.all() else vectors[readable]
 
 

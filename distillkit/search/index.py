@@ -1,7 +1,6 @@
 """Searching an index."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError, some
 from distillkit.evaluation.neighbours import ROWS_AT_ONCE, pair_scores
 from distillkit.files import PathLike, claim_folder, file_digest
+from distillkit.models.base import one_or_many, readable_in
 from distillkit.models.loading import load_model
 from distillkit.search.embeddings import embed_files
 from distillkit.search.store import CHUNK, MARKER, Store, model_identity
@@ -55,14 +55,14 @@ class Index:
 
     def search(self, images: ImageLike | Iterable[ImageLike], k: int = 5) -> list[dict[str, Any]]:
         """For each file, image in a folder, or PIL image: `query`, `status` and `matches`, the best first."""
-        given: Any = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+        given: list[Any] = one_or_many(images)
         queries = [query for one in given for query in ([one] if isinstance(one, Image.Image) else find_images(one))]
         results: list[dict[str, Any]] = [
             {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
             for query in queries
         ]
         vectors = self.model.embed_readable(queries, lambda row, error: results[row].update(reason=error.reason))
-        readable = np.flatnonzero(~np.isnan(vectors[:, 0]))
+        readable = np.flatnonzero(readable_in(vectors))
         threshold = self.threshold()
         for row, matches in zip(readable, self.search_embeddings(vectors[readable], k)):
             matches = [match for match in matches if not threshold or match["score"] > threshold["score"]]

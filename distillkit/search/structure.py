@@ -23,8 +23,8 @@ def _is_exact(index: Any) -> bool:
 
 
 def candidate_count(index: Any, k: int) -> int:
-    """More than the k wanted: compressed codes order them only roughly, and even exact ones are rounded."""
-    return max(1, min(k + 3 if _is_exact(index) else 2 * k + 50, index.ntotal))
+    """More than the k wanted: compressed codes order them only roughly, and imported vectors are only nearly unit."""
+    return max(1, min(2 * k + (5 if _is_exact(index) else 50), index.ntotal))
 
 
 def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from distillkit.data.images import map_ahead
 from distillkit.data.inspection import file_stamp
 from distillkit.data.listing import as_list, find_images
 from distillkit.errors import DistillkitError, some
@@ -21,6 +20,7 @@ from distillkit.models.base import Model
 from distillkit.models.loading import load_model
 from distillkit.search.embeddings import embed_files
 from distillkit.search.store import CHUNK, DATABASE, MARKER, Entry, Store, model_identity, read_description, start_index
+from distillkit.threads import map_ahead
 
 MAX_DROPPED = 0.1
 Known = dict[str, tuple[int, Entry]]

@@ -1,20 +1,20 @@
 """A phase's batches: which images and views each step gets, decoded ahead of the step."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distillkit.data.images import map_ahead
 from distillkit.data.items import Dataset, Item
 from distillkit.data.sampling import ClassSampler, ImageSampler
 from distillkit.errors import UnreadableImage
 from distillkit.files import digest, seed_from
 from distillkit.models.spec import Preprocessing
 from distillkit.recipe.schema import Phase
+from distillkit.threads import map_ahead
 from distillkit.training.resources import Resources
 from distillkit.views.plan import ViewPlan, Views
 from distillkit.views.render import load_source, render, rows_needed
@@ -36,9 +36,9 @@ class Batch:
     source_size: int
     decode: Callable[[Item], Tensor]
     device: torch.device
-    sources: dict[int, Tensor]
-    failures: dict[str, str]
-    first_use: bool = True
+    first_use: bool
+    sources: dict[int, Tensor] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
     zoom: float = 1  # the student's
 
     def render(self, role: str, rows: range, preprocessing: Preprocessing) -> Tensor:
@@ -107,19 +107,8 @@ class Batches:
         teacher = self.plan.draw(seed_from(self.seed, position), items)
         student = teacher if self.coupled else self.plan.draw(seed_from(self.seed, position, "student"), items)
         views = {"teacher": teacher, "student": student}
-        batch = Batch(
-            ids,
-            items,
-            views,
-            rows,
-            self.plan,
-            self.source_size,
-            self._source,
-            team.device,
-            {},
-            {},
-            step < self.distinct,
-        )
+        first_use = step < self.distinct
+        batch = Batch(ids, items, views, rows, self.plan, self.source_size, self._source, team.device, first_use)
         needed, room = rows_needed(self.plan, rows, len(ids)), DECODED_BYTES
         decoded = map_ahead(self._decode, [items[row] for row in needed], self.resources.runtime.workers)
         for row, source in zip(needed, decoded):
@@ -131,7 +120,9 @@ class Batches:
             self._stream.synchronize()  # on the loading thread, so training does not wait
         return batch
 
-    def sample(self, images: int, views: int, preprocessing: Preprocessing, position: int = 0) -> Tensor:
+    def sample(
+        self, images: int, views: int, preprocessing: Preprocessing, position: int = 0, zoom: float = 1
+    ) -> Tensor:
         """Views like the phase's, of images from all over the training set; the same on every process."""
         train, plan = self.resources.dataset.train, ViewPlan(self.plan.settings, views)
         items = [train[image] for image in ImageSampler(len(train), images, self.seed)(position)]
@@ -140,10 +131,10 @@ class Batches:
             plan.draw(self.seed + position, [item for item, _ in decoded]),
             dict(enumerate(s for _, s in decoded)),
         )
-        return render(plan, drawn, sources, range(len(sources)), len(sources), preprocessing).flatten(0, 1)
+        return render(plan, drawn, sources, range(len(sources)), len(sources), preprocessing, zoom).flatten(0, 1)
 
     def _source(self, item: Item) -> Tensor:
-        return load_source(item, self.source_size, self.resources.embedder.decoder.load_reduced)
+        return load_source(item, self.source_size, self.resources.decoder.load_reduced)
 
     def _decode(self, item: Item) -> Tensor | UnreadableImage:
         try:

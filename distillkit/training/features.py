@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distillkit.data.items import Item
 from distillkit.losses.base import NetworkInfo
+from distillkit.models.base import readable_in
 from distillkit.models.encoder import Encoder
 from distillkit.models.projection import least_squares, principal_components, set_projection
 from distillkit.training.resources import Resources
@@ -22,7 +23,7 @@ def sample_of(items: list[Item], count: int) -> list[Item]:
 
 
 def readable_rows(*arrays: np.ndarray) -> list[Tensor]:
-    rows = ~np.isnan(sum(array[:, 0] for array in arrays))
+    rows = readable_in(*arrays)
     return [torch.from_numpy(array[rows]) for array in arrays]
 
 

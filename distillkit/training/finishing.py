@@ -15,16 +15,18 @@ from distillkit.training.resources import Resources
 WHITENING_IMAGES, VIEWS, IMAGES_AT_ONCE = 4096, 4, 8
 
 
-def finish_student(student: Encoder, settings: Student, resources: Resources) -> None:
+def finish_student(student: Encoder, settings: Student, zoom: float, resources: Resources) -> None:
     """Both come from training images alone."""
     if settings.whiten:
-        _whiten(student, settings.whiten, sorted(set(settings.whiten_stages)), resources)
+        if settings.whiten_pool:
+            student.pool_all_by_gem()
+        _whiten(student, settings.whiten, sorted(set(settings.whiten_stages)), zoom, resources)
     if settings.background:
         embeddings = resources.embedder(student, sample_of(resources.dataset.train, settings.background))
         student.background = readable_rows(embeddings)[0].half()
 
 
-def _whiten(student: Encoder, dim: int, stages: list[int], resources: Resources) -> None:
+def _whiten(student: Encoder, dim: int, stages: list[int], zoom: float, resources: Resources) -> None:
     student.describe(extra_stages=tuple(stages))
     pooler, items = student.unprojected(), sample_of(resources.dataset.train, WHITENING_IMAGES)
     originals = readable_rows(resources.embedder(pooler, items))[0]
@@ -33,21 +35,23 @@ def _whiten(student: Encoder, dim: int, stages: list[int], resources: Resources)
     # Shallow stages vary far less than the last, and would be lost beside it.
     parts = originals.split([*widths, originals.shape[1] - sum(widths)], 1)
     scales = torch.cat([(part.var(0, correction=0).sum() + 1e-12).rsqrt().expand(part.shape[1]) for part in parts])
-    weight, bias = whitening(torch.cat([originals, *_edited(pooler, len(items), resources)]) * scales, dim)
+    weight, bias = whitening(torch.cat([originals, *_edited(pooler, len(items), zoom, resources)]) * scales, dim)
     set_projection(student, weight * scales, bias)
 
 
 @torch.no_grad()
-def _edited(pooler: Encoder, images: int, resources: Resources) -> list[Tensor]:
+def _edited(pooler: Encoder, images: int, zoom: float, resources: Resources) -> list[Tensor]:
     """Features of views like the last phase's. Whitening then plays down what edits change."""
     if not (phases := list(resources.recipe.phases.values())):
         return []
-    batches = Batches(phases[-1], resources, seed_from(resources.recipe.seed, "whitening"), False, pooler.size)
+    batches = Batches(
+        phases[-1], resources, seed_from(resources.recipe.seed, "whitening"), False, round(pooler.size * zoom)
+    )
     frozen, positions = frozen_copy(pooler), range(-(-images // IMAGES_AT_ONCE))
 
     @resources.autocast()
     def features(pixels: Tensor) -> Tensor:
         return frozen(pixels).embedding.cpu()
 
-    views = (batches.sample(IMAGES_AT_ONCE, VIEWS, pooler.spec.preprocessing, position) for position in positions)
+    views = (batches.sample(IMAGES_AT_ONCE, VIEWS, pooler.spec.preprocessing, position, zoom) for position in positions)
     return [features(pixels.to(pooler.device)) for pixels in views]

@@ -1,7 +1,7 @@
 """The one training loop. It knows no method by name."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -20,7 +20,7 @@ from distillkit.training.objective import Objective
 from distillkit.training.optimiser import Optimiser, one_cycle
 from distillkit.training.resources import Resources
 from distillkit.training.targets import FrozenTeacher
-from distillkit.training.zoom import ZoomTrial, zoom_of
+from distillkit.training.zoom import zoom_of
 
 COMPILE_REPAYS_VIEWS = 1_000_000
 
@@ -40,6 +40,8 @@ class PhaseLoop:
         frozen = networks.get("teacher") if objective.reads_teacher and "teacher" not in phase.learn else None
         present = self.learners | ({"teacher": frozen} if frozen else {})
         largest = max(network.size for network in present.values())
+        if "teacher" not in present:
+            largest = round(largest * zoom_of(networks, resources.recipe))
         self.batches = Batches(phase, resources, self.seed, objective.needs("labels"), largest)
         self.step, self.steps, self.views = 0, self.batches.steps, 0
         self._set_up_losses(present, resumed=saved is not None)
@@ -51,7 +53,6 @@ class PhaseLoop:
         matrices = [weight for learner in self.learners.values() for weight in learner.backbone_weights().values()]
         learning = [weight for weight in matrices if weight.requires_grad]
         self.optimiser = Optimiser(self.gradients.parameters, learning, phase, resources.bf16)
-        self.zoom_trial = self._zoom_trial()
         self.terms: dict[str, Tensor] = {}
         self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
         self.best: dict[str, Any] = {}
@@ -78,21 +79,14 @@ class PhaseLoop:
         self.objective.place(resources.device)
         resources.team.copy_from_leader([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
 
-    def _zoom_trial(self) -> ZoomTrial | None:
-        recipe = self.resources.recipe
-        first = next((name for name, phase in recipe.phases.items() if "student" in phase.learn), None)
-        if recipe.student and recipe.student.zoom == "auto" and self.name == first and self.objective.aligns:
-            return ZoomTrial(self.networks["student"], self.networks["teacher"], self.steps, self.resources)
-        return None
-
-    def run(self) -> Iterator[None]:
+    def run(self, before_step: Callable[[int], None] | None = None) -> Iterator[None]:
         """Yields after each step, when the state is whole and can be saved."""
         validates = self.phase.validations if self.resources.val else 0
         if validates and self.step == 0:
             self.validate()
         for batch in self.batches.from_step(self.step):
-            if self.zoom_trial:
-                self.zoom_trial.before_step(self.step)
+            if before_step:
+                before_step(self.step)
             if batch:
                 self._train_on(batch)
             self.step += 1
@@ -101,10 +95,12 @@ class PhaseLoop:
             yield
         for role, weights in self.best.get("weights", {}).items():
             self.learners[role].load_state_dict(weights)
+        for role, crop in self.best.get("crops", {}).items():  # as they were scored; the zoom may have moved since
+            self.learners[role].spec = self.learners[role].spec.preprocessed(crop_fraction=crop)
 
     def _train_on(self, batch: Batch) -> None:
         torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
-        batch.zoom = zoom_of(self.networks)
+        batch.zoom = zoom_of(self.networks, self.resources.recipe)
         terms, whole_step = self.gradients.compute(batch, self.step)
         if (norm := self.optimiser.gradient_norm()) is None:
             raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
@@ -143,12 +139,11 @@ class PhaseLoop:
         """Remember the weights if they are the best so far on the validation images."""
         assert self.resources.val
         self.read_terms()
-        if self.zoom_trial and self.zoom_trial.steps and self.step <= self.zoom_trial.steps:
-            return  # the weights would be kept for another zoom than they were scored at
         score = self.score(self.resources.val)
         if not self.best or score >= self.best["score"]:
             weights = {role: deepcopy(network.state_dict()) for role, network in self.learners.items()}
-            self.best = {"score": score, "step": self.step, "weights": weights}
+            crops = {role: network.spec.preprocessing.crop_fraction for role, network in self.learners.items()}
+            self.best = {"score": score, "step": self.step, "weights": weights, "crops": crops}
 
     def score(self, scorer: Scorer) -> float:
         teacher = self.networks.get("teacher")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from distillkit.cache import Cache
+from distillkit.data.decoded import Decoder
 from distillkit.data.items import Dataset
 from distillkit.evaluation.embedder import Embedder
 from distillkit.evaluation.own_gallery import OwnGallery
@@ -23,7 +24,8 @@ class Resources:
         self.device = team.device
         self.bf16 = uses_bf16(self.device, self.runtime.precision)
         self.cache = Cache(self.runtime.cache_gb)
-        self.embedder = Embedder(dataset, team, self.cache, self.runtime.workers)
+        self.decoder = Decoder(self.cache, dataset.size)
+        self.embedder = Embedder(dataset, team, self.cache, self.decoder, self.runtime.workers)
         self.own_gallery: np.ndarray | None = None
 
     def load_own_gallery(self, teacher: Encoder | None) -> None:

@@ -22,7 +22,7 @@ from distillkit.training.features import start_projection
 from distillkit.training.loop import PhaseLoop
 from distillkit.training.objective import Objective
 from distillkit.training.resources import Resources
-from distillkit.training.zoom import set_zoom
+from distillkit.training.zoom import ZoomTrial, set_zoom, zoom_of
 
 LOG = "log.jsonl"
 Watcher = Callable[[PhaseLoop], None]
@@ -108,7 +108,7 @@ class Trainer:
         log.info("phase %s: %d steps of %d images x %d views", name, loop.steps, phase.batch, phase.views.count)
         with deferred_signals() as self._signals, progress(name, loop.steps, loop.step) as advance:
             note = ""
-            for _ in loop.run():
+            for _ in loop.run(self._zoom_trial(loop)):
                 if loop.step in (1, loop.steps) or loop.step % self.resources.runtime.log_every == 0:
                     terms, seconds = loop.read_terms(), clock()["seconds"]
                     self._log({"phase": name, "step": loop.step, **terms, "seconds": round(seconds, 3)})
@@ -124,6 +124,13 @@ class Trainer:
             state.current, state.phases[name] = None, self._conclude(loop) | clock()
             self._checkpoint()
 
+    def _zoom_trial(self, loop: PhaseLoop) -> Callable[[int], None] | None:
+        """For the first phase that aligns the student."""
+        wanted = self.recipe.student and self.recipe.student.zoom == "auto" and loop.objective.aligns
+        if not wanted or any("zoom" in phase for phase in self.state.phases.values()):
+            return None
+        return ZoomTrial(loop.networks, loop.steps, self.resources).before_step
+
     def _conclude(self, loop: PhaseLoop) -> dict[str, Any]:
         """Training puts a network in a new space, unless a loss pulled it into the teacher's."""
         trained_on = torch.from_numpy(short_digests(self.resources.dataset.train))
@@ -131,9 +138,11 @@ class Trainer:
             network.enter_own_space()
             network.background = None
             network.trained_on = torch.cat([network.trained_on, trained_on]).unique()
+        statistics: dict[str, Any] = {"steps": loop.steps, "views": loop.views}
         if loop.objective.aligns:
             loop.learners["student"].describe(space=loop.networks["teacher"].spec.space)
-        statistics: dict[str, Any] = {"steps": loop.steps, "views": loop.views}
+            if self.recipe.student and self.recipe.student.zoom:
+                statistics["zoom"] = round(zoom_of(loop.networks, self.recipe), 3)
         if loop.best:
             statistics |= {"kept_step": loop.best["step"], "validation": loop.best["score"]}
         return statistics

@@ -7,6 +7,8 @@ import numpy as np
 
 from distillkit.console import log
 from distillkit.models.encoder import Encoder
+from distillkit.models.spec import USUAL_CROP
+from distillkit.recipe.schema import Recipe
 from distillkit.training.features import sample_of
 from distillkit.training.resources import Resources
 
@@ -16,12 +18,13 @@ JUDGED_IMAGES = 128
 CLEAR_GAIN = 2  # standard errors
 
 
-def zoom_of(networks: Mapping[str, Encoder]) -> float:
+def zoom_of(networks: Mapping[str, Encoder], recipe: Recipe) -> float:
     """The student's crop records its zoom, so that checkpoints, saved models and exports all carry it."""
-    if "student" not in networks or "teacher" not in networks:
-        return 1
-    ours, theirs = (networks[role].spec.preprocessing.crop_fraction for role in ("student", "teacher"))
-    return max(1, theirs / ours) if ours and theirs else 1
+    crops = {role: network.spec.preprocessing.crop_fraction for role, network in networks.items()}
+    whole = crops.get("teacher") or USUAL_CROP
+    if not (recipe.student and recipe.student.zoom):  # a saved student may bring one; the usual crop is none
+        whole = min(whole, USUAL_CROP)
+    return max(1, whole / (crops.get("student") or whole))
 
 
 def set_zoom(network: Encoder, teacher: Encoder, zoom: float) -> None:
@@ -46,8 +49,9 @@ def choose_zoom(errors: Mapping[float, np.ndarray], teacher_errors: Callable[[fl
 class ZoomTrial:
     """A phase's first steps take the zooms in turn. The student then keeps the one that lands nearest the teacher."""
 
-    def __init__(self, student: Encoder, teacher: Encoder, steps: int, resources: Resources) -> None:
-        self.student, self.teacher, self.resources = student, teacher, resources
+    def __init__(self, networks: Mapping[str, Encoder], steps: int, resources: Resources) -> None:
+        student, teacher = self.student, self.teacher = networks["student"], networks["teacher"]
+        self.resources = resources
         most = teacher.size / student.size if teacher.spec.preprocessing.crop_fraction else 1
         self.zooms = [zoom for zoom in CANDIDATES if zoom <= max(1, most)]  # beyond that, the teacher sees less detail
         rounds = int(TRIAL_SHARE * steps) // len(self.zooms) if len(self.zooms) > 1 else 0

@@ -15,6 +15,8 @@ from distillkit.views.step import Drawn, Params, Probability, ViewStep, per_view
 class Jitter(ViewStep):
     """Brightness, contrast, saturation and hue, in that order."""
 
+    keeps_middle = True  # but for the mean that contrast turns on, which moves a little
+
     def __init__(
         self,
         brightness: Probability = 0.4,
@@ -52,5 +54,7 @@ def shift_hue(images: Tensor, turns: Tensor) -> Tensor:
 
 
 class Grey(ViewStep):
+    keeps_middle = True
+
     def render(self, images: Tensor, params: Params) -> Tensor:
         return rgb_to_grayscale(images).expand_as(images)

@@ -43,6 +43,8 @@ def cut(image: Tensor, box: list[float], size: int) -> Tensor:
 
 
 class Flip(ViewStep):
+    keeps_middle = True
+
     def __init__(self, p: Probability = 0.5) -> None:
         super().__init__(p)
 
@@ -53,6 +55,7 @@ class Flip(ViewStep):
 class Turn(ViewStep):
     """One, two or three right angles."""
 
+    keeps_middle = True
     on_host = ("quarters",)
 
     def draw(self, rng: np.random.Generator, aspects: np.ndarray) -> Drawn:

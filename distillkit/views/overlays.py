@@ -18,6 +18,7 @@ GLYPH_WIDTH, GLYPH_HEIGHT, LETTERS = 14, 24, 14
 
 
 class Mixup(ViewStep):
+    keeps_middle = True
     takes_partner = True
 
     def __init__(self, alpha: Positive = 0.2, **options: Any) -> None:

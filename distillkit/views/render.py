@@ -39,7 +39,7 @@ def render(
 ) -> Tensor:
     """(rows, views, 3, size, size) from 0 to 1, for these rows of a batch of `count` images.
 
-    `zoom` narrows a leading crop to its middle, as it has narrowed the preprocessing's.
+    `zoom` gives the middle of each view; it has narrowed the preprocessing's crop already.
     """
     needed, size = rows_needed(plan, rows, count), preprocessing.size
     drawn = {
@@ -50,6 +50,11 @@ def render(
     first = next(iter(steps), None)
     # A leading crop reads the full-resolution source. Otherwise a view starts as the evaluation would see it.
     crop = drawn[first] if first and isinstance(steps[first], Crop) and steps.pop(first) else None
+    if zoom != 1 and not all(step.keeps_middle for step in steps.values()):
+        edge = round(size * (zoom - 1) / 2)
+        whole = {"size": size + 2 * edge, "crop_fraction": min(1, zoom * (preprocessing.crop_fraction or 1))}
+        wide = render(plan, views, sources, rows, count, preprocessing.model_copy(update=whole))
+        return wide[..., edge : edge + size, edge : edge + size]
     canvas = torch.empty(len(needed) * plan.count, 3, size, size, device=sources[rows.start].device)
     for index in range(len(canvas)):
         source = sources[needed[index // plan.count]]

@@ -31,6 +31,8 @@ class ViewStep(ABC):
 
     # Such a step also gets `partner_pixels`: the same view of the next image in the batch.
     takes_partner: ClassVar[bool] = False
+    # Whether editing the middle of a view gives the middle of the edited view. A zoom then renders only that.
+    keeps_middle: ClassVar[bool] = False
     # Parameters that steer Python code. They stay on the host, so that reading them never waits for a GPU.
     on_host: ClassVar[tuple[str, ...]] = ()
 

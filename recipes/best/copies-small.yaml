@@ -2,4 +2,4 @@
 extends: best/copies
 student: {size: 128}
 phases:
-  joint: {batch: 64, steps: 600}
+  joint: {batch: 64, steps: 480}

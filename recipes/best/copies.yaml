@@ -5,6 +5,7 @@ teacher: null
 student:
   whiten: 512
   whiten_stages: [2, 3]  # they tell look-alikes apart better than the last stage, at no further cost
+  whiten_pool: gem
   background: 10000
 phases:
   joint:

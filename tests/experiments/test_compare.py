@@ -56,6 +56,7 @@ def test_a_suite_shares_teachers_reports_failures_and_resumes(recipe, finished, 
 def test_a_grid_on_validation_data_over_two_devices(recipe, tmp_path):
     suite = write_yaml(tmp_path / "suite.yaml", {"base": str(recipe), "grid": {"student.size": [24, 32]}})
     summary = compare(suite, tmp_path / "out", seeds=1, split="val", devices=["cpu", "cpu"])
+    assert summary["rows"][1]["verdict"] == "needs 2 seeds"
     assert [row["name"] for row in summary["rows"]] == ["student.size=24", "student.size=32"]
     assert summary["scored_on"] == "val" and summary["winner"] is None
     assert summary["rows"][0]["gflops"] < summary["rows"][1]["gflops"]

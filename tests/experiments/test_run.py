@@ -8,6 +8,7 @@ from helpers import PLUGINS, TINY, class_folders, cli, picture, read_log, snapsh
 from plugins import own_teacher
 
 from distillkit import DistillkitError, embed, evaluate, load_model, retrieval_metrics, run
+from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.training.loop import PhaseLoop
@@ -145,7 +146,7 @@ def test_evaluate_on_other_data_and_on_seen_data(finished, photos, tmp_path):
         evaluate(folder, {"phases.distill.lr": 1})
 
 
-def test_evaluate_with_an_own_gallery(finished, photos, tmp_path):
+def test_evaluate_with_an_own_gallery(finished, photos, tmp_path, monkeypatch):
     folder = shutil.copytree(finished, tmp_path / "run")
     embed(folder / "teacher", photos, tmp_path / "gallery.npz")
     found = evaluate(folder, {"data.gallery_embeddings": tmp_path / "gallery.npz"})["retrieval"]["asymmetric"]
@@ -154,6 +155,9 @@ def test_evaluate_with_an_own_gallery(finished, photos, tmp_path):
     np.savez(tmp_path / "shuffled.npz", embeddings=arrays["embeddings"][::-1], paths=arrays["paths"])
     with pytest.raises(DistillkitError, match="does not match the model"):
         evaluate(folder, {"data.gallery_embeddings": tmp_path / "shuffled.npz"})
+    monkeypatch.setattr(OwnGallery, "verify", lambda *_: True)  # wrong rows then show that they are what is scored
+    wrong = evaluate(folder, {"data.gallery_embeddings": tmp_path / "shuffled.npz"})["retrieval"]["asymmetric"]
+    assert wrong["map"] < found["map"] - 0.1
 
 
 def test_copies_from_a_folder_of_originals(finished_copies):

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from torchvision import transforms
 
 from distillkit import DistillkitError, load_model
 from distillkit.models.build import build_encoder
+from distillkit.models.packing import PackedConv
 from distillkit.models.projection import principal_components, whitening
 from distillkit.models.saved import save_encoder
-from distillkit.models.torch_model import frozen_copy
+from distillkit.models.torch_model import TorchModel, as_images, frozen_copy
 from distillkit.recipe.schema import Teacher
 
 BACKBONES = {
@@ -106,3 +108,26 @@ def test_a_saved_model_loads_offline_in_a_new_process(finished, tmp_path):
     script = "import sys, distillkit; print(distillkit.load_model(sys.argv[1]).embed(sys.argv[2:]).tolist())"
     result = python("-c", script, finished / "student", path, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
     np.testing.assert_allclose(json.loads(result.stdout), load_model(finished / "student").embed([path]), atol=1e-6)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("backbone", ["resnet18", "mobilenetv3_small_100", "convnext_atto", "vit_tiny_patch16_224"])
+def test_packed_convolutions_give_the_plain_result_at_any_batch_and_after_pickling(backbone):
+    plain = encoder(backbone, 64)
+    model, pixels = TorchModel(plain), np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), np.uint8)
+    assert any(isinstance(layer, PackedConv) for layer in model.encoder.modules())
+    expected = plain(as_images(pixels, plain.device)).embedding.detach().numpy()
+    for count in (3, 1, 3):
+        np.testing.assert_allclose(model.embed_pixels(pixels[:count]), expected[:count], atol=1e-5)
+        model = pickle.loads(pickle.dumps(model)) if count == 1 else model
+
+
+@pytest.mark.parametrize("power", [1, 3])
+def test_earlier_stages_are_pooled_as_the_model_says(power):
+    model, images = encoder(pool="avg"), torch.rand(2, 3, 32, 32)
+    model.describe(extra_stages=(2, 3))
+    if power == 3:
+        model.pool_all_by_gem()
+    pooled, maps = model.pooled(images, stages=True)
+    parts = [torch.nn.functional.normalize(stage.pow(power).mean((2, 3)).pow(1 / power)) for stage in maps[1:]]
+    torch.testing.assert_close(pooled, torch.cat(parts, 1), atol=1e-5, rtol=0)

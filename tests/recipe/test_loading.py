@@ -211,3 +211,14 @@ def test_a_plugins_identity_covers_the_files_that_it_imports(tmp_path):
         (tmp_path / "beside_mine.py").write_text(text)
         digests.add(source_digest(import_object(f"{tmp_path}/mine.py:make")))
     assert len(digests) == 2
+
+
+def test_a_misspelt_phase_gets_a_hint(recipe):
+    with pytest.raises(DistillkitError, match=r"phases\.distil: this starts a new phase; did you mean 'distill'"):
+        load_recipe(recipe, {"phases.distil.lr": 1e-4})
+
+
+def test_the_recommended_recipe_has_the_papers_teacher_and_student_size():
+    ours, theirs = (load_recipe(name, {"data.root": "."}) for name in ("best/asymmetric-small", "aml/small"))
+    assert (ours.data, ours.teacher, ours.student.size) == (theirs.data, theirs.teacher, theirs.student.size)
+    assert ours.phases["teacher"] == theirs.phases["teacher"] and list(ours.phases) == list(theirs.phases)

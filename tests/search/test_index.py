@@ -200,3 +200,32 @@ def test_duplicate_groups(finished, built, gallery):
         ["101.png", "a.bmp", "b.bmp"],
         ["107.png", "c.bmp"],
     ]
+
+
+@pytest.mark.parametrize("factory", ["auto", "IVF64,Flat"])
+def test_a_batch_of_queries_gets_each_ones_own_answer(finished_copies, tmp_path, monkeypatch, factory):
+    monkeypatch.setattr("distillkit.search.index.ROWS_AT_ONCE", 7)
+    vectors = np.random.default_rng(0).normal(size=(230, 16)).astype(np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    np.savez(tmp_path / "own.npz", embeddings=vectors[:200], paths=np.arange(200).astype(str))
+    index(finished_copies / "student", tmp_path / "own.npz", tmp_path / "index", factory)
+    with Index(tmp_path / "index") as opened:
+        together = opened.search_embeddings(vectors[200:], 200)
+        alone = [opened.search_embeddings(vector[None], 200)[0] for vector in vectors[200:]]
+    # Inverted lists reach only a part of the gallery, and a different number for each query.
+    assert (len(set(map(len, together))) > 1) == (factory != "auto")
+    for vector, matches, expected in zip(vectors[200:], together, alone):
+        rows, scores = [int(match["path"]) for match in matches], np.array([match["score"] for match in matches])
+        assert len(set(rows)) == len(rows) and (np.diff(scores) <= 0).all()
+        assert np.ptp(scores - vectors[rows] @ vector) < 1e-5
+        assert scores == pytest.approx([match["score"] for match in expected], abs=1e-5)
+
+
+def test_importing_again_replaces_only_changed_rows(finished, tmp_path):
+    vectors = np.eye(16, dtype=np.float32)
+    for expected in ({"added": 16, "unverified": 16}, {"changed": 2, "unverified": 2}):
+        np.savez(tmp_path / "own.npz", embeddings=vectors, paths=np.arange(16).astype(str))
+        assert changes(index(finished / "teacher", tmp_path / "own.npz", tmp_path / "index")) == expected
+        vectors[[3, 9]] = vectors[[9, 3]]
+    with Index(tmp_path / "index") as opened:
+        assert opened.search_embeddings(np.eye(16)[[3]], 1)[0][0]["path"] == "9"

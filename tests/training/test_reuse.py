@@ -103,7 +103,8 @@ def test_large_photos_are_decoded_once_if_they_all_fit(recipe, cold_cache, monke
     monkeypatch.setattr(decoded, "load_item", lambda *given: loads.append(1) or load(*given))
     batches = loop_for(recipe, {"runtime.cache_gb": gigabytes}).batches
     first, again = batches.load(0), batches.load(0)
-    assert len(loads) == 5 + decodes and cold_cache.stat().st_mode & 0o077 == 0
+    assert len(loads) == 5 + decodes
+    assert {path.stat().st_mode & 0o077 for path in cold_cache.glob("arrays/*")} == (set() if decodes else {0})
     assert all(torch.equal(first.sources[row], again.sources[row]) for row in range(5))
 
 

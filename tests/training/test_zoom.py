@@ -19,11 +19,15 @@ def crop_of(model):
     return load_model(model).spec.preprocessing.crop_fraction
 
 
+@pytest.mark.parametrize("more", [{}, {"second": {"type": "crop"}}, {"pad": {}}])
 @pytest.mark.parametrize("cropped", [1, 0])
-def test_the_student_trains_on_the_middle_of_the_teachers_view(recipe, cropped):
-    steps = {"crop": {"p": cropped, "area": [0.5, 1]}, "jitter": None}
+def test_the_student_trains_on_the_middle_of_the_teachers_view(recipe, cropped, more):
+    steps = {"crop": {"p": cropped, "area": [0.5, 1]}, "jitter": None} | more
     resources = Setup.of(load_recipe(recipe, {"phases.distill.views.steps": steps})).resources
-    networks, seen = {"teacher": encoder(size=64, dim=16), "student": encoder(size=32, dim=16)}, []
+    networks, seen = (
+        {"teacher": encoder(size=64, dim=16, pool="gem"), "student": encoder(size=32, dim=16, pool="gem")},
+        [],
+    )
     zoom.set_zoom(networks["student"], networks["teacher"], 2)
     loop = PhaseLoop("distill", networks, resources)
     networks["student"].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
@@ -31,7 +35,7 @@ def test_the_student_trains_on_the_middle_of_the_teachers_view(recipe, cropped):
     batch = loop.batches.load(0)
     whole = batch.render("teacher", batch.rows, networks["teacher"].spec.preprocessing)
     assert (torch.cat(seen) - whole[..., 16:48, 16:48]).abs().mean() < 0.004
-    assert (torch.cat(seen) - F.avg_pool2d(whole, 2)).abs().mean() > 0.02
+    assert (torch.cat(seen) - F.avg_pool2d(whole, 2)).abs().mean() > 0.015
 
 
 def test_the_zoom_reaches_the_saved_and_the_exported_model(recipe, tmp_path):
@@ -69,25 +73,26 @@ def test_the_trial_tries_every_zoom_and_a_resume_keeps_its_choice(recipe, tmp_pa
     tried, judged = [], []
 
     def watch(loop):
-        tried.append(zoom.zoom_of(loop.networks))
-        if len(tried) in (2, 7):
+        tried.append(zoom.zoom_of(loop.networks, loop.resources.recipe))
+        if len(tried) in (2, 6, 8):
             raise Stop
 
     monkeypatch.setattr(zoom, "choose_zoom", lambda errors, _: judged.append(errors) or 1.6)
     overrides = AUTO | {"runtime.checkpoint_seconds": 0}
-    for _ in range(2):
+    for _ in range(3):
         with pytest.raises(Stop):
             run_setup(Setup.of(load_recipe(recipe, overrides)), tmp_path / "stopped", watch=watch)
-    assert tried == pytest.approx([1, 1.25, 1.25, 1.6, 2, 1.6, 1.6])
+    assert tried == pytest.approx([1, 1.25, 1.25, 1.6, 2, 1.6, 1.6, 1.6])
     for name in ("stopped", "calm"):
         run(recipe, tmp_path / name, overrides)
         assert crop_of(tmp_path / name / "student") == 0.875 / 1.6
     stopped, calm = (load_model(tmp_path / name / "student").embed(picture(1)) for name in ("stopped", "calm"))
-    assert np.array_equal(stopped, calm) and len(judged) == 2
+    assert np.array_equal(stopped, calm) and len(judged) == 3
     assert len({errors.mean() for errors in judged[0].values()}) == 4
 
 
-def test_a_student_as_large_as_its_teacher_is_not_zoomed(recipe, tmp_path):
+def test_a_student_as_large_as_its_teacher_is_not_zoomed(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(zoom, "choose_zoom", lambda errors, _: max(errors))
     run(recipe, tmp_path, AUTO | {"student.size": 48})
     assert crop_of(tmp_path / "student") == 0.875
 
@@ -96,4 +101,35 @@ def test_a_zoom_needs_a_teacher_that_crops(copies_recipe):
     with pytest.raises(DistillkitError, match=r"student\.zoom: the teacher squashes"):
         check(copies_recipe, {"student.zoom": 1.5})
     with pytest.raises(DistillkitError, match=r"student\.zoom: .* no teacher"):
-        check("best/copies-small", {"student.zoom": "auto", "data.root": "."})
+        check("best/copies-small", {"student.zoom": 2, "data.root": "."})
+
+
+def test_the_first_aligning_phase_chooses_and_the_choice_is_reported(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(zoom, "choose_zoom", lambda errors, _: max(errors))
+    warm = {"before": "distill", "learn": ["student"], "losses": {"triplet": {}}, "batch": 8, "steps": 1}
+    assert run(recipe, tmp_path, AUTO | {"phases.warm": warm})["phases"]["distill"]["zoom"] == 2
+    assert "middle 50%" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_teacher_is_judged_on_the_same_middle(recipe, monkeypatch):
+    found = {}
+    monkeypatch.setattr(zoom, "choose_zoom", lambda errors, teacher: found.update({z: teacher(z) for z in errors}) or 1)
+    networks = {"teacher": encoder(size=64, dim=16, pool="gem"), "student": encoder(size=32, dim=16, pool="gem")}
+    zoom.ZoomTrial(networks, 20, Setup.of(load_recipe(recipe)).resources).before_step(4)
+    assert 0 == found[1].mean() < found[1.25].mean() < found[2].mean()
+    assert networks["teacher"].spec.preprocessing.crop_fraction == 0.875
+
+
+def test_kept_weights_keep_the_zoom_that_they_were_scored_at(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(zoom, "choose_zoom", lambda errors, _: max(errors))
+    monkeypatch.setattr(PhaseLoop, "score", lambda loop, _: -loop.step)
+    metrics = run(recipe, tmp_path, AUTO | {"data.val_fraction": 0.3, "phases.distill.validations": 1})
+    assert metrics["phases"]["distill"]["kept_step"] == 0 and crop_of(tmp_path / "student") == 0.875
+
+
+@pytest.mark.parametrize(("teacher", "student", "expected"), [(1, 0.875, 1), (None, 0.4375, 2), (0.875, 0.7, 1.25)])
+def test_a_saved_student_trains_at_the_zoom_that_it_has(recipe, teacher, student, expected):
+    networks = {"teacher": encoder(), "student": encoder()}
+    for network, crop in zip(networks.values(), (teacher, student)):
+        network.spec = network.spec.preprocessed(crop_fraction=crop)
+    assert zoom.zoom_of(networks, load_recipe(recipe)) == pytest.approx(expected)

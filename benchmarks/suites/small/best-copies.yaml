@@ -2,6 +2,7 @@
 base: best/copies-small
 variants:
   all: {}
+  means for GeM: {student.whiten_pool: null}
   last stage only: {student.whiten_stages: []}
   no whitening: {student.whiten: null}
   no score normalisation: {student.background: 0}
