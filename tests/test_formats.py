@@ -1,7 +1,7 @@
 """What each format version stored must keep opening. The fixtures are never regenerated; a new version adds its own."""
 
 import json
-import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,9 @@ from distillkit import DistillkitError, Index, evaluate, index, load_model, run
 
 
 def unpack(version, folder):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures" / f"format-{version}.tar.xz", folder, filter="data")
+    with tarfile.open(Path(__file__).parent / "fixtures" / f"format-{version}.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4
+        archive.extractall(folder)
     return folder
 
 

@@ -156,7 +156,9 @@ class Index:
 
         if threshold is None:
             if not (calibrated := self.threshold()):
-                raise DistillkitError("give a threshold (an exact copy scores about 1), or run `distillkit calibrate` first")
+                raise DistillkitError(
+                    "give a threshold (an exact copy scores about 1), or run `distillkit calibrate` first"
+                )
             threshold = calibrated["score"]
         groups = DisjointSet()
         with self._store.transaction(), progress("comparing", self._store.count()) as advance:

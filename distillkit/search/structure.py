@@ -16,6 +16,7 @@ EXACT_UP_TO = 50_000
 TRAINING_PER_LIST, MIN_TRAINING = 32, 16_384
 MIN_PROBES, WANTED_RECALL, RECALL_QUERIES = 16, 0.97, 512
 SCANS_AT_ONCE = 16  # faiss's fast scan takes megabytes for each query
+LISTS_OVER_THREADS = 15  # the fast scan that shares out one query's lists; faiss's own choice shares out queries
 
 
 def _is_exact(index: Any) -> bool:
@@ -29,6 +30,8 @@ def candidate_count(index: Any, k: int) -> int:
 
 def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:
     """Ids, with -1 filling a short row."""
+    if isinstance(index, faiss.IndexIVFFastScan):
+        index.implem = LISTS_OVER_THREADS if len(queries) == 1 else 0
     at_once = len(queries) if _is_exact(index) else SCANS_AT_ONCE  # many exact queries make one matrix product
     parts = np.split(queries, range(at_once, len(queries), at_once))
     return np.concatenate([index.search(part, candidate_count(index, k))[1] for part in parts])

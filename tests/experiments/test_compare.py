@@ -17,7 +17,7 @@ NASTY = "=1+1|<script>$\\x$"
 def trained(monkeypatch, cold_cache):
     """The names of the phases that really train."""
     names, original = [], PhaseLoop.run
-    monkeypatch.setattr(PhaseLoop, "run", lambda loop: names.append(loop.name) or original(loop))
+    monkeypatch.setattr(PhaseLoop, "run", lambda loop, *given: names.append(loop.name) or original(loop, *given))
     return names
 
 
