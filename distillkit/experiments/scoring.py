@@ -67,9 +67,7 @@ def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Ga
     judged = judged_setting(settings)
     shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
     galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
+    if not phases:
+        return galleries
     sizes = {role: network.spec.preprocessing for role, network in networks.items() if role != "untrained"}
-    return (
-        [views_gallery(phases[-1].views, dataset.train, sizes, zoom_of(networks, resources.recipe)), *galleries]
-        if phases
-        else galleries
-    )
+    return [views_gallery(phases[-1].views, dataset.train, sizes, zoom_of(networks, resources.recipe)), *galleries]

@@ -37,7 +37,7 @@ def _from_backbone(network: Network, teacher: Encoder | None) -> Encoder:
         preprocessing=preprocessing,
         **origin,
     ).preprocessed(size=network.size or preprocessing.size)
-    if teacher:  # both must see the same part of an image
+    if teacher:  # both see the same part of an image, until the student zooms
         spec = spec.preprocessed(crop_fraction=teacher.spec.preprocessing.crop_fraction, interpolation="bilinear")
     elif spec.pool != "native" and spec.architecture:
         spec = spec.preprocessed(crop_fraction=USUAL_CROP, interpolation="bilinear")

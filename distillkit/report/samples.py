@@ -30,9 +30,8 @@ def views_gallery(views: Views, train: list[Item], sizes: dict[str, Preprocessin
         gallery.samples.append([])
         for number, (role, preprocessing) in enumerate(sizes.items()):
             drawn = plan.draw(0 if views.coupled else number, items)
-            pixels = render(
-                plan, drawn, sources, range(row, row + 1), len(items), preprocessing, zoom if role == "student" else 1
-            )[0]
+            own_zoom = zoom if role == "student" else 1
+            pixels = render(plan, drawn, sources, range(row, row + 1), len(items), preprocessing, own_zoom)[0]
             tiles = [Tile(picture_uri(as_picture(view)), f"{preprocessing.size} px", mark="pixels") for view in pixels]
             gallery.samples[-1].append(Strip(role, tiles))
     return gallery

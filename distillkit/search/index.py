@@ -104,10 +104,9 @@ class Index:
         places = ids.searchsorted(np.where(found, candidates, candidates[:, :1]))  # a gap repeats its row's first
         scores = pair_scores(queries, exact[places], self._store.description["normalize"], self.model.background)
         orders = np.argsort(np.where(found, -scores, np.inf), kind="stable")[:, :k]
-        for count, *columns in zip(
-            found.sum(1), *(np.take_along_axis(a, orders, 1).tolist() for a in (places, scores))
-        ):
-            yield [{"path": paths[place], "score": score} for place, score in zip(*columns)][:count]
+        places, scores = (np.take_along_axis(values, orders, 1) for values in (places, scores))
+        for count, row_places, row_scores in zip(found.sum(1), places.tolist(), scores.tolist()):
+            yield [{"path": paths[place], "score": score} for place, score in zip(row_places[:count], row_scores)]
 
     @cached_property
     def _model_identity(self) -> str:

@@ -5,7 +5,7 @@ student: {zoom: auto}
 phases:
   distill:
     views:
-      count: 1  # many images a step teach more than many views of few
+      count: 1
       steps: {crop: {area: [0.55, 1]}, mixup: null}
     losses:
       absolute: {power: 1}
