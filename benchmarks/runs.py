@@ -1,5 +1,6 @@
 """Whole short runs on few and many photos, small and large: what a run costs besides its steps."""
 
+import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +19,7 @@ def check_and_run(photos: Path, overrides: dict[str, Any]) -> tuple[float, float
     checking = timed(check, "best/copies-small", overrides)
     with TemporaryDirectory() as out:
         running = timed(run, "best/copies-small", out, overrides)
-        return checking, running, run("best/copies-small", out, overrides)["phases"]["joint"]["seconds"]
+        return checking, running, json.loads(Path(out, "metrics.json").read_bytes())["phases"]["joint"]["seconds"]
 
 
 def measure(settings: Settings) -> Table:

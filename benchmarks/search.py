@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from time import perf_counter
 
 import numpy as np
 
@@ -38,13 +39,11 @@ def search(folder: Path, queries: np.ndarray, exact: np.ndarray) -> tuple[float,
     """The seconds of one query alone, and of one among many; and the share of the exact top 10."""
     with distillkit.Index(folder / "index") as index:
         seconds = median(timed(index.search_embeddings, query[None], 10) for query in queries)
-        among_many = timed(index.search_embeddings, queries, 10) / len(queries)
+        started = perf_counter()
         found = index.search_embeddings(queries, 10)
-    return (
-        seconds,
-        among_many,
-        np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches]),
-    )
+        among_many = (perf_counter() - started) / len(queries)
+    recall = np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches])
+    return seconds, among_many, recall
 
 
 def measure(settings: Settings) -> Table:

@@ -15,9 +15,10 @@ from distillkit.training.batches import step_count
 
 def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:
     """How many of the scored images these models were trained on, with a warning."""
-    seen = np.zeros(len(dataset.test.items), bool)
+    digests = short_digests(dataset.test.items)
+    seen = np.zeros(len(digests), bool)
     for role, network in networks.items():
-        found = np.isin(short_digests(dataset.test.items), network.trained_on.numpy())
+        found = np.isin(digests, network.trained_on.numpy())
         if (found & ~seen).any():
             log.warning("%d test images were in the %s's training data, so its scores are too good", found.sum(), role)
         seen |= found

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
-from distillkit.evaluation.significance import CONFIDENCE, paired_difference, winner
+from distillkit.evaluation.significance import CONFIDENCE, BySeed, beats, paired_difference, winner
 from distillkit.files import write_json, write_text
 from distillkit.report.page import Gallery, write_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
@@ -29,17 +29,15 @@ def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, 
     baseline = rows[0].get("scores", {})
     for row in (row for row in rows[1:] if "scores" in row):
         row["difference"] = paired_difference(row["scores"], baseline)
-        row["verdict"] = _verdict(row["difference"])
+        row["verdict"] = _verdict(row["scores"], baseline)
     run = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
     return {"metric": run.get("headline"), "scored_on": run.get("scored_on"), "winner": winner(scores), "rows": rows}
 
 
-def _verdict(difference: dict[str, Any] | None) -> str:
-    if not difference:
-        return ""
-    if difference["low"] is None:
-        return "needs 2 seeds"
-    return "better" if difference["low"] > 0 else "worse" if difference["high"] < 0 else "within noise"
+def _verdict(scores: BySeed, baseline: BySeed) -> str:
+    if (shared := len(scores.keys() & baseline.keys())) < 2:
+        return "needs 2 seeds" if shared else ""
+    return "better" if beats(scores, baseline) else "worse" if beats(baseline, scores) else "within noise"
 
 
 def _describe(row: RowResults, setting: str | None) -> dict[str, Any]:

@@ -127,10 +127,8 @@ class Batches:
         train, plan = self.resources.dataset.train, ViewPlan(self.plan.settings, views)
         items = [train[image] for image in ImageSampler(len(train), images, self.seed)(position)]
         decoded = [(item, source) for item in items if isinstance(source := self._decode(item), Tensor)]
-        drawn, sources = (
-            plan.draw(self.seed + position, [item for item, _ in decoded]),
-            dict(enumerate(s for _, s in decoded)),
-        )
+        drawn = plan.draw(self.seed + position, [item for item, _ in decoded])
+        sources = dict(enumerate(source for _, source in decoded))
         return render(plan, drawn, sources, range(len(sources)), len(sources), preprocessing, zoom).flatten(0, 1)
 
     def _source(self, item: Item) -> Tensor:

@@ -44,14 +44,11 @@ def _edited(pooler: Encoder, images: int, zoom: float, resources: Resources) -> 
     """Features of views like the last phase's. Whitening then plays down what edits change."""
     if not (phases := list(resources.recipe.phases.values())):
         return []
-    batches = Batches(
-        phases[-1], resources, seed_from(resources.recipe.seed, "whitening"), False, round(pooler.size * zoom)
-    )
-    frozen, positions = frozen_copy(pooler), range(-(-images // IMAGES_AT_ONCE))
-
-    @resources.autocast()
-    def features(pixels: Tensor) -> Tensor:
-        return frozen(pixels).embedding.cpu()
-
-    views = (batches.sample(IMAGES_AT_ONCE, VIEWS, pooler.spec.preprocessing, position, zoom) for position in positions)
-    return [features(pixels.to(pooler.device)) for pixels in views]
+    seed = seed_from(resources.recipe.seed, "whitening")
+    batches = Batches(phases[-1], resources, seed, False, round(pooler.size * zoom))
+    frozen, features = frozen_copy(pooler), []
+    for position in range(-(-images // IMAGES_AT_ONCE)):
+        pixels = batches.sample(IMAGES_AT_ONCE, VIEWS, pooler.spec.preprocessing, position, zoom)
+        with resources.autocast():
+            features.append(frozen(pixels.to(pooler.device)).embedding.cpu())
+    return features
