@@ -1,13 +1,35 @@
 """Spreading work over this process's cores."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class Allowance:
+    """An amount, such as of memory, that threads take from and wait for."""
+
+    def __init__(self, total: int) -> None:
+        self._left = total
+        self._returned = threading.Condition()
+
+    @contextmanager
+    def taken(self, amount: int) -> Iterator[None]:
+        with self._returned:
+            self._returned.wait_for(lambda: self._left >= amount)
+            self._left -= amount
+        try:
+            yield
+        finally:
+            with self._returned:
+                self._left += amount
+                self._returned.notify_all()
 
 
 def cpu_count() -> int:

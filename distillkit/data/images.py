@@ -1,104 +1,170 @@
 """The one way in which an image file becomes pixels."""
 
 import io
-import warnings
+import re
 from contextlib import suppress
-from functools import cache
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
+from distillkit.data.appearance import as_shown, reduction
+from distillkit.data.salvage import salvage
 from distillkit.errors import UnreadableImage, first_line
 from distillkit.files import PathLike
+from distillkit.threads import Allowance
 
 MAX_PIXELS = 300_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 ImageLike = PathLike | Image.Image
 
-# Pillow's own limit refuses a 200-megapixel phone photo.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS refuses the same images
+_decoding = Allowance(MAX_PIXELS)  # over all threads, so that several huge images take turns
+
+
+class _Refused(Exception):
+    """A file that no repair would make readable."""
+
+
+class _NeedsExtra(_Refused):
+    pass
 
 
 def load_image(source: ImageLike, at_least: int | None = None) -> Image.Image:
     """An upright 8-bit RGB image, as a viewer shows it.
 
-    With `at_least`, a large JPEG is decoded smaller, and much faster, with both sides still that long.
+    With `at_least`, a large JPEG or a huge image comes smaller, and much faster, with both sides still that long.
     """
     try:
         if isinstance(source, Image.Image):
-            return _as_shown(source)
-        with _open(source) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if at_least:
-                image.draft(None, (at_least, at_least))
-            image.load()
-            return _as_shown(image)
-    except (UnreadableImage, MemoryError):
+            source.load()
+            return as_shown(source)
+        with open(source, "rb") as file:
+            return _decode_or_salvage(file, at_least)
+    except MemoryError:
         raise
-    except Image.DecompressionBombError as error:
-        raise UnreadableImage(source, f"it has over {MAX_PIXELS // 10**6} megapixels") from error
-    except UnidentifiedImageError as error:
-        raise UnreadableImage(source, "it is damaged or not an image") from error
     except Exception as error:  # decoders raise many types for damaged files
-        raise UnreadableImage(source, getattr(error, "strerror", None) or first_line(error)) from error
+        raise UnreadableImage(source, _reason(error)) from error
 
 
 def decoded_size(path: PathLike, at_least: int) -> tuple[int, int]:
     """What `load_image` would decode, from the file's header."""
-    with _open(path) as image:
+    with open(path, "rb") as file:
+        image = _open(file)
         image.draft(None, (at_least, at_least))
-        return image.size
+        factor = reduction(image.size, at_least)
+        return -(-image.width // factor), -(-image.height // factor)
 
 
-def _open(path: PathLike) -> Image.Image:
+def is_image(path: str) -> bool:
+    """By the content, for a file whose name does not say so."""
     try:
-        return Image.open(path, formats=FORMATS)
-    except UnidentifiedImageError:
         with open(path, "rb") as file:
-            if file.read(12)[8:] not in HEIC_BRANDS:
-                raise
+            kind = _format_of(file)
+            # Camera raw files start like a TIFF, and text can start like a BMP or a PPM.
+            if kind in ("TIFF", "BMP", "PPM"):
+                _decode(file, None)
+            return kind is not None
+    except _NeedsExtra:
+        return True
+    except Exception:
+        return False
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, SyntaxError):  # Pillow's word for a header that it cannot use
+        rare = "pixel mode" in str(error) or "data organization" in str(error)
+        return "its pixel format is not supported; save it with 8 or 16 bits a channel" if rare else "it is damaged"
+    return getattr(error, "strerror", None) or first_line(error)
+
+
+def _decode_or_salvage(file: IO[bytes], at_least: int | None) -> Image.Image:
     try:
-        from pillow_heif import register_heif_opener
-    except ImportError:
-        raise UnreadableImage(path, "HEIC needs the `heic` extra: pip install '.[heic]' in the checkout") from None
-    register_heif_opener()
-    return Image.open(path, formats=["HEIF"])
+        return _decode(file, at_least)
+    except (_Refused, MemoryError):
+        raise
+    except Exception:
+        file.seek(0)
+        found = salvage(file.read())
+        if found is None:
+            raise
+        # Whole pixels decode alike, whatever follows them.
+        if found.decoy and not _same_pixels(found.data, found.decoy):
+            raise
+    return _decode(io.BytesIO(found.data), at_least, found.info)
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK") and (transform := _to_srgb(profile, image.mode)):
-        image = transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _same_pixels(*files: bytes) -> bool:
+    images = [_open(io.BytesIO(data)) for data in files]
+    with _decoding.taken(MAX_PIXELS):
+        return len({hash(images.pop().tobytes()) for _ in files}) == 1
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values = np.asarray(image)
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    grey = np.rint(values.clip(0, white) * np.float32(255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+def _decode(file: IO[bytes], at_least: int | None, info: dict[str, bytes] | None = None) -> Image.Image:
+    image = _open(file)
+    if at_least:
+        image.draft(None, (at_least, at_least))
+    sixteen_bit_colour = image.format in ("PNG", "TIFF") and re.search("RGB[AX]?;16", str(image.tile))
+    with _decoding.taken(image.width * image.height):
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            _prepare_tiff(image)
+        image.load()
+        if info:
+            image = image.copy()  # it has not yet looked for EXIF and found none
+            image.info.update(info.items())
+        # Pillow keeps only the high byte, so a 12-bit camera's colours would come out black.
+        if sixteen_bit_colour and _is_nearly_black(image):
+            raise _Refused("its 16-bit colours use under a sixteenth of their range; scale them up")
+        shown = as_shown(image, at_least)
+        if shown is not image:
+            image.close()
+        return shown
 
 
-@cache
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where the pixels are sRGB already, or the profile is broken and a viewer would ignore it too."""
-    with suppress(OSError, ImageCms.PyCMSError):
-        embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "srgb" not in ImageCms.getProfileDescription(embedded).lower():
-            # Threads share the transform, which lcms allows only without its one-pixel cache.
-            return ImageCms.buildTransform(
-                embedded, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
-            )
+def _is_nearly_black(image: Image.Image) -> bool:
+    counts = np.reshape(image.histogram(), (-1, 256))
+    is_silhouette = image.mode == "RGBA" and counts[3, 16:].any() and counts[3, :255].any()
+    return not counts[:3, 16:].any() and not is_silhouette
+
+
+def _prepare_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
+    """Loading would parse all of the metadata, and apply Pillow's pixel limit where it allocates the image itself."""
+    with suppress(Exception):
+        exif = image.getexif()
+        for tag in set(exif) - {ExifTags.Base.Orientation}:
+            del exif[tag]
+    image.info.pop("xmp", None)
+    stored_size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+    image.im = Image.new(image.mode, stored_size).im
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    """`Image.open`, with our pixel limit in place of Pillow's global one, which refuses a phone's 200 megapixels."""
+    kind = _format_of(file)
+    if kind is None:
+        raise _Refused("it is damaged or not an image")
+    image = Image.OPEN[kind][0](file, "")
+    if image.width * image.height > MAX_PIXELS:
+        raise _Refused(f"it has over {MAX_PIXELS // 10**6} megapixels")
+    return image
+
+
+def _format_of(file: IO[bytes]) -> str | None:
+    file.seek(0)
+    start = file.read(64)
+    file.seek(0)
+    if start[4:8] == b"ftyp" and start[8:12] in HEIC_BRANDS and b"avif" not in start and b"avis" not in start:
+        try:
+            from pillow_heif import register_heif_opener
+        except ImportError:
+            raise _NeedsExtra("HEIC needs the `heic` extra: pip install '.[heic]' in the checkout") from None
+        register_heif_opener()
+        return "HEIF"
+    Image.preinit()
+    for kind in FORMATS:
+        if kind not in Image.OPEN:
+            Image.init()
+        accepts = Image.OPEN[kind][1]
+        if accepts and accepts(start[:16]):
+            return kind
     return None

@@ -4,9 +4,12 @@ import os
 from collections import deque
 from collections.abc import Iterable
 
+from distillkit.console import log
+from distillkit.data.images import is_image
 from distillkit.errors import DistillkitError
 from distillkit.files import PathLike
 
+# A file with one of these is listed even if it is broken, so that it gets reported. Others count by their content.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif"),
     *(".gif", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".jp2"),
@@ -26,16 +29,33 @@ def images_under(folder: PathLike) -> list[str]:
         if real in seen or (real != root and root.startswith(real)):
             continue
         seen.add(real)
-        for entry in sorted(os.scandir(current), key=lambda entry: entry.name):
+        for entry in _entries(current, is_root=real == root):
             if is_hidden(entry.name):
                 continue
             if entry.is_dir(follow_symlinks=False):
                 waiting.append(entry.path)
             elif entry.is_symlink() and os.path.isdir(entry):
                 links.append(entry.path)
-            elif entry.name.lower().endswith(SUFFIXES) and (entry.is_symlink() or entry.is_file()):
+            elif _is_listed(entry):
                 found.append(entry.path)
     return sorted(found)
+
+
+def _entries(folder: str, is_root: bool) -> list[os.DirEntry[str]]:
+    try:
+        os.stat(os.path.join(folder, os.curdir))  # a folder can show its names and still deny its files
+        return sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        if is_root:
+            raise DistillkitError(f"cannot read the folder {folder}: {error.strerror}") from error
+        log.warning("left out the folder %s: %s", folder, error.strerror)
+        return []
+
+
+def _is_listed(entry: os.DirEntry[str]) -> bool:
+    if entry.name.lower().endswith(SUFFIXES):
+        return entry.is_symlink() or entry.is_file()
+    return os.path.isfile(entry) and is_image(entry.path)
 
 
 def is_hidden(name: str) -> bool:

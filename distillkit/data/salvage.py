@@ -1,0 +1,105 @@
+"""Cutting a file that Pillow rejects down to its pixels, since the fault is often in its metadata or its ending."""
+
+import random
+import re
+import zlib
+from contextlib import suppress
+from typing import NamedTuple
+
+MAX_PROFILE_BYTES = 2**26
+# JPEG's markers
+FRAMES, PROGRESSIVE, SCAN, COMMENT = (0xC0, 0xC1, 0xC2), 0xC2, 0xDA, 0xFE
+APP0, EXIF, ICC, ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
+MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # within a scan, the others are data
+END = b"\xff\xd9"
+
+
+class Salvaged(NamedTuple):
+    data: bytes
+    info: dict[str, bytes]  # the metadata that decides how the pixels look, under Pillow's names
+    decoy: bytes | None = None  # the same with noise where the pixels end; it decodes differently if some are missing
+
+
+def salvage(data: bytes) -> Salvaged | None:
+    if data.startswith(b"\xff\xd8"):
+        return _jpeg(data)
+    if data.startswith(b"\x89PNG"):
+        return _png(data)
+    if data[8:12] == b"WEBP":
+        return _webp(data)
+    if data[4:8] == b"ftyp":  # AVIF and HEIC keep the orientation outside their EXIF item, so it can be renamed away
+        return Salvaged(re.sub(rb"(?s)(infe.{8,10}?)Exif", rb"\1free", data, count=1), {})
+    return None
+
+
+def _jpeg(data: bytes) -> Salvaged | None:
+    """Up to the scan that completes the last coefficient, without whatever follows it."""
+    kept, info, position = [data[:2]], {}, 2
+    progressive, missing = False, set[tuple[int, int]]()
+    while found := MARKER.search(data, position):
+        marker, start = found[0][1], found.end() + 2
+        position = found.end() + int.from_bytes(data[found.end() : start])
+        body = data[start:position]
+        if position > len(data):
+            return None
+        if marker == EXIF and body.startswith(b"Exif"):
+            info.setdefault("exif", body)
+        elif marker == ICC and body.startswith(b"ICC_PROFILE"):
+            info["icc_profile"] = info.get("icc_profile", b"") + body[14:]
+        elif marker in FRAMES:
+            progressive = marker == PROGRESSIVE
+            missing = {(component, number) for component in body[6::3] for number in range(64)}
+        is_metadata = APP0 <= marker <= COMMENT and not (marker in (APP0, ADOBE) and len(body) >= 12)
+        if marker == SCAN:
+            following = MARKER.search(data, position)
+            position = following.start() if following else len(data)
+            first, last, precision = body[-3:] if progressive else (0, 63, 0)
+            if precision & 15 == 0:
+                missing -= {(component, number) for component in body[1:-3:2] for number in range(first, last + 1)}
+        if not is_metadata:
+            kept.append(data[found.start() : position])
+        if marker == SCAN and not missing:
+            whole = b"".join(kept)
+            if data[position : position + 2] == END:
+                return Salvaged(whole + END, info)
+            # An unfinished download can end in zeros, which would decode as pixels.
+            whole = whole.rstrip(b"\0") if whole.endswith(bytes(32)) else whole
+            return Salvaged(whole + END, info, whole + _noise() + END)
+    return None
+
+
+def _noise() -> bytes:
+    """Scan data, also behind each of the restart markers that a decoder may be waiting for."""
+    noise = random.Random(0).randbytes(256).replace(b"\xff", b"\x55")
+    return noise + b"".join(bytes([0xFF, restart]) + noise for restart in range(0xD0, 0xD8))
+
+
+def _png(data: bytes) -> Salvaged:
+    kept, info, position = [data[:8]], {}, 8
+    while position + 8 <= len(data):
+        end = position + 12 + int.from_bytes(data[position : position + 4])
+        name, body = data[position + 4 : position + 8], memoryview(data)[position + 8 : end - 4]
+        if name in (b"IHDR", b"PLTE", b"tRNS", b"IDAT"):
+            kept.append(data[position:end])
+        elif name == b"eXIf":
+            info["exif"] = bytes(body)
+        elif name == b"iCCP":
+            with suppress(zlib.error):
+                packed = bytes(body).partition(b"\0")[2][1:]
+                info["icc_profile"] = zlib.decompressobj().decompress(packed, MAX_PROFILE_BYTES)
+        position = end
+    return Salvaged(b"".join(kept), info)
+
+
+def _webp(data: bytes) -> Salvaged:
+    kept, info, position = [b"WEBP"], {}, 12
+    while position + 8 <= len(data):
+        name, length = data[position : position + 4], int.from_bytes(data[position + 4 : position + 8], "little")
+        end = position + 8 + length + length % 2
+        if name in (b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"):
+            kept.append(data[position:end])
+        elif name in (b"EXIF", b"ICCP"):
+            info["exif" if name == b"EXIF" else "icc_profile"] = data[position + 8 : position + 8 + length]
+        position = end
+    body = b"".join(kept)
+    return Salvaged(b"RIFF" + len(body).to_bytes(4, "little") + body, info)
