@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Resolved on first use, because importing torch takes seconds and `--help` and ONNX searches do without it.
 _HOMES = {

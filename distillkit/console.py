@@ -43,6 +43,16 @@ def progress(title: str, total: int, done: int = 0, shown: bool = True) -> Itera
         yield advance
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a trial whose warnings would mislead, or come again."""
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
 def printable(text: str) -> str:
     """File names can hold terminal commands, line breaks and undecodable bytes."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

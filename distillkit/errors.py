@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+MAX_PROBLEMS = 50
+
 
 class DistillkitError(Exception):
     """Something that the user can put right; the message names the cause."""
@@ -14,7 +16,9 @@ class RecipeError(DistillkitError):
     def __init__(self, *problems: str) -> None:
         self.problems = problems
         count = "a mistake" if len(problems) == 1 else f"{len(problems)} mistakes"
-        super().__init__("\n  ".join([f"the recipe has {count}:", *problems]))
+        shown = [shortened(problem, 1000) for problem in problems[:MAX_PROBLEMS]]
+        rest = ["..."] if len(problems) > MAX_PROBLEMS else []
+        super().__init__("\n  ".join([f"the recipe has {count}:", *shown, *rest]))
 
 
 class UnreadableImage(DistillkitError):
@@ -37,6 +41,10 @@ def some(names: Sequence[object], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + rest
+
+
+def shortened(text: str, most: int = 200) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 def first_line(error: BaseException) -> str:

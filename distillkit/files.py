@@ -1,29 +1,28 @@
-"""Atomic writes, guarded output paths, format versions and content digests."""
+"""Atomic writes, guarded output paths, format versions, content digests and checksums."""
 
 import hashlib
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
+import xxhash
 
 from distillkit.errors import DistillkitError
 
 PathLike = str | os.PathLike[str]
-LOCK = ".lock"
-PARTIAL = ".partial"
+SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 @contextmanager
 def replacing(target: Path, durable: bool = True, private: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the target's place only if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{uuid4().hex}{PARTIAL}")
+    scratch = target.with_name(f".{uuid4().hex}.partial")
     try:
         if private:
             scratch.touch(0o600)
@@ -38,13 +37,13 @@ def replacing(target: Path, durable: bool = True, private: bool = False) -> Iter
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def as_bytes(content: str | bytes) -> bytes:
+    return content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+
+
+def write_file(path: Path, content: str | bytes) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-
-
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+        scratch.write_bytes(as_bytes(content))
 
 
 def parse_versioned(text: str | bytes, newest: int, source: object) -> dict[str, Any]:
@@ -61,40 +60,16 @@ def parse_versioned(text: str | bytes, newest: int, source: object) -> dict[str,
     return stored
 
 
-def refuse_to_replace(path: Path, overwrite: bool) -> None:
+def check_output_file(path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+    """A suffix that promises another format is refused, which also keeps a slip from replacing a photo."""
     if path.is_dir():
         raise DistillkitError(f"{path} is a folder; name a file to write")
-    if path.exists() and not overwrite:
+    if path.suffix and path.suffix.lower() not in suffixes:
+        raise DistillkitError(
+            f"this command writes {suffixes[0]} files, not {path.suffix}; name it {path.with_suffix(suffixes[0])}"
+        )
+    if os.path.lexists(path) and not overwrite:
         raise DistillkitError(f"{path} exists; choose another name or pass --overwrite")
-
-
-@contextmanager
-def claim_folder(folder: Path, marker: str, overwrite: bool) -> Iterator[None]:
-    """Be the only writer of a folder that is new, empty, or ours (it holds the marker file)."""
-    if folder.exists() and not folder.is_dir():
-        raise DistillkitError(f"{folder} is a file; name a folder to write")
-    foreign = any(path.name != LOCK and path.suffix != PARTIAL for path in folder.glob("*"))
-    if foreign and not overwrite and not (folder / marker).exists():
-        raise DistillkitError(f"{folder} is not empty and holds no {marker}; choose another folder or pass --overwrite")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise DistillkitError(f"another process is writing to {folder}") from None
-    try:
-        remove(*folder.glob(f".*{PARTIAL}"))
-        yield
-    finally:
-        lock.release()
-
-
-def remove(*paths: Path) -> None:
-    for path in paths:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
 
 
 def digest(*parts: object) -> str:
@@ -109,6 +84,19 @@ def digest(*parts: object) -> str:
 def file_digest(path: PathLike) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def checksum(*parts: bytes | memoryview) -> str:
+    """Exposes damage, several times as fast as a digest."""
+    combined = xxhash.xxh3_128()
+    for part in parts:
+        combined.update(part)
+    return combined.hexdigest()
+
+
+def file_checksum(path: PathLike) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def seed_from(*parts: object) -> int:

@@ -23,22 +23,24 @@ def _show(metrics: dict[str, Any]) -> None:
 @options.overrides
 @click.option("--out", metavar="DIR", help="The run folder.  [default: runs/RECIPE]")
 @options.overwrite
-def run(recipe: str, overrides: dict[str, Any], out: str | None, overwrite: bool) -> None:
+@options.trust_code
+def run(recipe: str, **settings: Any) -> None:
     """Train, evaluate and report; the same command resumes.
 
     RECIPE is a YAML file or a shipped name. Overrides are dotted keys, as in data.root=photos.
     """
-    _show(distillkit.run(recipe, out, overrides, overwrite))
+    _show(distillkit.run(recipe, **settings))
 
 
 @click.command()
 @click.argument("recipe")
 @options.overrides
-def check(recipe: str, overrides: dict[str, Any]) -> None:
-    """Validate a recipe, its plugins and its data; train nothing."""
+@options.trust_code
+def check(recipe: str, **settings: Any) -> None:
+    """Validate a recipe, its plugins and its data, and try a step of each phase."""
     from distillkit.recipe.text import to_yaml
 
-    click.echo(to_yaml(distillkit.check(recipe, overrides)), nl=False)
+    click.echo(to_yaml(distillkit.check(recipe, **settings)), nl=False)
 
 
 @click.command()
@@ -71,9 +73,10 @@ def losses() -> None:
 @click.command()
 @click.argument("run_dir")
 @options.overrides
-def evaluate(run_dir: str, overrides: dict[str, Any]) -> None:
+@options.trust_code
+def evaluate(run_dir: str, **settings: Any) -> None:
     """Score a run's saved models, also on other data, into evaluations/."""
-    _show(distillkit.evaluate(run_dir, overrides))
+    _show(distillkit.evaluate(run_dir, **settings))
 
 
 @click.command()
@@ -84,6 +87,7 @@ def evaluate(run_dir: str, overrides: dict[str, Any]) -> None:
 @click.option("--devices", metavar="LIST", help="Run rows side by side, as in cuda:0,cuda:1.")
 @click.option("--out", metavar="DIR", required=True)
 @options.overwrite
+@options.trust_code
 def compare(recipes: tuple[str, ...], devices: str | None, **settings: Any) -> None:
     """Compare recipes, or the rows of one suite file, on the same splits and seeds.
 
@@ -103,6 +107,7 @@ def compare(recipes: tuple[str, ...], devices: str | None, **settings: Any) -> N
 @click.option("--trials", type=click.IntRange(1), help="In all, earlier ones included.  [default: the recipe's]")
 @click.option("--out", metavar="DIR", required=True)
 @options.overwrite
+@options.trust_code
 def tune(recipe: str, **settings: Any) -> None:
     """Search the recipe's tune.ranges on held-out training data, and write DIR/best.yaml."""
     from distillkit.recipe.text import to_yaml

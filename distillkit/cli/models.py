@@ -23,7 +23,8 @@ def _report(facts: dict[str, Any]) -> None:
 @options.images
 @click.option("--out", metavar="FILE.npz", required=True)
 @options.device
-@options.overwrite
+@options.overwrite_file
+@options.trust_code
 def embed(model: str, images: tuple[str, ...], **settings: Any) -> None:
     """Write the arrays `embeddings` and `paths` for files and folders."""
     _report(distillkit.embed(model, images, **settings))
@@ -37,6 +38,7 @@ def embed(model: str, images: tuple[str, ...], **settings: Any) -> None:
 @click.option("--prune", is_flag=True, help="Allow dropping over a tenth of a folder's entries.")
 @options.device
 @options.overwrite
+@options.trust_code
 def index(model: str, images: tuple[str, ...], **settings: Any) -> None:
     """Create an index, or bring it up to date.
 
@@ -53,7 +55,8 @@ def index(model: str, images: tuple[str, ...], **settings: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each query.")
 @click.option("--html", metavar="FILE", type=Path, help="Also write a contact sheet.")
 @options.device
-@options.overwrite
+@options.overwrite_file
+@options.trust_code
 def search(
     index: str,
     images: tuple[str, ...],
@@ -63,14 +66,15 @@ def search(
     html: Path,
     device: str,
     overwrite: bool,
+    trust_code: tuple[str, ...],
 ) -> None:
     """Find the nearest indexed images."""
-    from distillkit.files import refuse_to_replace
+    from distillkit.files import check_output_file
     from distillkit.report.matches import matches_table, write_contact_sheet
 
     if html:
-        refuse_to_replace(html, overwrite)
-    with distillkit.Index(index, model, device) as opened:
+        check_output_file(html, (".html", ".htm"), overwrite)
+    with distillkit.Index(index, model, device, trust_code) as opened:
         results = opened.search(images, k)
     if as_json:
         click.echo("\n".join(map(json.dumps, results)))
@@ -88,12 +92,13 @@ def search(
 @click.option("--model", metavar="MODEL", help="The query model.  [default: the index's own]")
 @click.option("--false-match-rate", "rate", default=0.01, show_default=True, help="Of queries with no source.")
 @options.device
-def calibrate(index: str, images: tuple[str, ...], model: str | None, rate: float, device: str) -> None:
+@options.trust_code
+def calibrate(index: str, images: tuple[str, ...], rate: float, **settings: Any) -> None:
     """Set the score below which `search` answers "no source".
 
     IMAGES are like your queries, and have no source in the index.
     """
-    with distillkit.Index(index, model, device) as opened:
+    with distillkit.Index(index, **settings) as opened:
         _report(opened.calibrate(images, rate))
 
 
@@ -101,11 +106,12 @@ def calibrate(index: str, images: tuple[str, ...], model: str | None, rate: floa
 @click.argument("index")
 @click.option("--threshold", type=float, help="The least score of a duplicate.  [default: the calibrated one]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list for each group.")
-def duplicates(index: str, threshold: float | None, as_json: bool) -> None:
+@options.trust_code
+def duplicates(index: str, threshold: float | None, as_json: bool, trust_code: tuple[str, ...]) -> None:
     """List the groups of duplicates within an index."""
     from distillkit.console import printable
 
-    with distillkit.Index(index) as opened:
+    with distillkit.Index(index, trust_code=trust_code) as opened:
         groups = opened.duplicates(threshold)
     for group in groups:
         click.echo(json.dumps(group) if as_json else "\n".join(map(printable, group)) + "\n")
@@ -117,7 +123,8 @@ def duplicates(index: str, threshold: float | None, as_json: bool) -> None:
 @click.option("--out", metavar="FILE.onnx", required=True)
 @click.option("--int8", is_flag=True, help="Quantise, and report what that does to the score.")
 @click.option("--images", multiple=True, help="Images to calibrate and check on.  [default: the run's own]")
-@options.overwrite
+@options.overwrite_file
+@options.trust_code
 def export(model: str, **settings: Any) -> None:
     """Write a model as ONNX, checked against torch."""
     _report(distillkit.export(model, **settings))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from distillkit.cache import cache_root
+from distillkit.cache import folder_for_images
 from distillkit.data.images import load_image
 from distillkit.data.items import Item
 from distillkit.files import replacing
@@ -20,9 +20,9 @@ GRID, SHOTS, SIDE = 4, 6, 160
 MIN_CONTRAST = 12
 
 
-def read_demo() -> list[Item]:
+def read_demo(cache: Path | None) -> list[Item]:
     """A class is one patch of a photo, shot several times. Patches alternate between train and test."""
-    folder, items = cache_root() / "demo-1", []
+    folder, items = folder_for_images(cache, "demo-1"), []
     for number, (name, photo, centre, radius) in enumerate(_patches()):
         split = ("train", "test")[(number + number // GRID) % 2]
         for shot in range(SHOTS):

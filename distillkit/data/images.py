@@ -101,10 +101,10 @@ def _same_pixels(*files: bytes) -> bool:
 
 
 def _decode(file: IO[bytes], at_least: int | None, info: dict[str, bytes] | None = None) -> Image.Image:
-    image = _open(file)
+    image: Image.Image = (opened := _open(file))
     if at_least:
         image.draft(None, (at_least, at_least))
-    sixteen_bit_colour = image.format in ("PNG", "TIFF") and re.search("RGB[AX]?;16", str(image.tile))
+    sixteen_bit_colour = image.format in ("PNG", "TIFF") and re.search("RGB[AX]?;16", str(opened.tile))
     with _decoding.taken(image.width * image.height):
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             _prepare_tiff(image)

@@ -4,8 +4,8 @@ import os
 import sqlite3
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
-from distillkit.cache import cache_root
 from distillkit.console import log, progress
 from distillkit.data.images import load_image
 from distillkit.data.items import Item
@@ -13,24 +13,19 @@ from distillkit.errors import DistillkitError, UnreadableImage, some
 from distillkit.files import file_digest
 from distillkit.threads import map_ahead
 
+MEMO = "images-2.sqlite"
 MAX_UNREADABLE = 0.01
 SETTLED_NANOSECONDS = 2 * 10**9  # a younger file could change again within its timestamps' resolution
 
 
-def inspect_items(items: list[Item], workers: int | None = None, stop_early: bool = True) -> dict[str, str]:
+def inspect_items(
+    items: list[Item], cache: Path | None, workers: int | None = None, stop_early: bool = True
+) -> dict[str, str]:
     """Fill in digests and aspects, and return the unreadable files with their reasons."""
     unreadable: dict[str, str] = {}
-    stamps = [file_stamp(item.path) for item in items]
-    memo = cache_root() / "images-1.sqlite"
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with closing(sqlite3.connect(memo, timeout=60)) as known:
-            known.execute("CREATE TABLE IF NOT EXISTS images (path BLOB PRIMARY KEY, stamp, digest, aspect)")
-            for item, stamp in zip(items, stamps):
-                query = "SELECT digest, aspect FROM images WHERE path = ? AND stamp = ?"
-                item.digest, item.aspect = known.execute(query, (os.fsencode(item.path), stamp)).fetchone() or ("", 1)
-    except sqlite3.DatabaseError:
-        memo.unlink(missing_ok=True)
+    stamps = [file_stamp(item.path) if cache else None for item in items]
+    if cache:
+        _recall(cache / MEMO, items, stamps)
     fresh = [(item, stamp) for item, stamp in zip(items, stamps) if not item.digest]
     try:
         with progress("checking images", len(fresh)) as advance:
@@ -42,10 +37,25 @@ def inspect_items(items: list[Item], workers: int | None = None, stop_early: boo
                 advance()
     finally:
         rows = [(os.fsencode(i.path), stamp, i.digest, i.aspect) for i, stamp in fresh if stamp and i.digest]
-        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(memo, timeout=60)) as known, known:
-            known.executemany("REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
+        if cache:
+            with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(cache / MEMO, timeout=60)) as known, known:
+                known.executemany("REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
     refuse_many(unreadable, len(items))
     return unreadable
+
+
+def _recall(memo: Path, items: list[Item], stamps: list[str | None]) -> None:
+    """Fill in what an earlier inspection found, for the files that have not changed since."""
+    try:
+        memo.touch(0o600)  # it lists the user's paths
+        with closing(sqlite3.connect(memo, timeout=60)) as known:
+            known.execute("CREATE TABLE IF NOT EXISTS images (path BLOB PRIMARY KEY, stamp, digest, aspect)")
+            for item, stamp in zip(items, stamps):
+                query = "SELECT digest, aspect FROM images WHERE path = ? AND stamp = ?"
+                item.digest, item.aspect = known.execute(query, (os.fsencode(item.path), stamp)).fetchone() or ("", 1)
+    except (sqlite3.DatabaseError, OSError):
+        with suppress(OSError):
+            memo.unlink()
 
 
 def note_unreadable(path: str, reason: str, unreadable: dict[str, str]) -> None:
@@ -60,13 +70,21 @@ def refuse_many(unreadable: dict[str, str], total: int) -> None:
         raise DistillkitError(f"over {MAX_UNREADABLE:.0%} of the {total} images are unreadable: {listed}")
 
 
-def file_stamp(path: str, settled: bool = True) -> str | None:
-    """Changes with any write, also one that restores the modification time."""
+def file_stamp(path: str) -> str | None:
+    """None for a file that is missing, or too young for its stamp to be trusted."""
     with suppress(OSError):
-        stat = os.stat(path)
-        if not settled or time.time_ns() - stat.st_ctime_ns > SETTLED_NANOSECONDS:
-            return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+        if is_settled(stat := os.stat(path)):
+            return stamp_of(stat)
     return None
+
+
+def stamp_of(stat: os.stat_result) -> str:
+    """Changes with any write, also one that restores the modification time."""
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+
+
+def is_settled(stat: os.stat_result) -> bool:
+    return time.time_ns() - stat.st_ctime_ns > SETTLED_NANOSECONDS
 
 
 def _inspect(item: Item) -> str | None:

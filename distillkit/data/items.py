@@ -29,6 +29,11 @@ def short_digests(items: list[Item]) -> np.ndarray:
     return np.array([int(item.digest[:15], 16) for item in items], dtype=np.int64)
 
 
+def fingerprint(items: list[Item]) -> str:
+    """What a split holds, wherever its files lie."""
+    return f"{len(items)} images, {digest([(item.digest, item.label, item.role) for item in items])[:16]}"
+
+
 @dataclass
 class Holdout:
     """Images to score on. For copies without queries, the evaluation edits the gallery to make some."""
@@ -54,6 +59,9 @@ class Dataset:
     test: Holdout
     unreadable: dict[str, str] = field(default_factory=dict)  # path -> reason
     in_train_and_test: int = 0
+    repeated: list[str] = field(default_factory=list)  # held-out files whose bytes another one has
+    trained_on_left_out: int = 0
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of each split as it was listed
 
     @property
     def size(self) -> int:
@@ -66,6 +74,9 @@ class Dataset:
             "val_images": len(self.val.items) if self.val else 0,
             "test_images": len(self.test.items),
             "in_train_and_test": self.in_train_and_test,
+            "repeated": len(self.repeated),
+            "repeated_files": self.repeated,
+            "trained_on_left_out": self.trained_on_left_out,
             "unreadable": len(self.unreadable),
             "unreadable_files": dict(self.unreadable),
         }
@@ -77,12 +88,3 @@ class Dataset:
             return None
         numbers: dict[str | None, int] = {}
         return np.array([numbers.setdefault(item.label, len(numbers)) for item in self.train], dtype=np.int64)
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        """What each split holds, wherever its files lie."""
-        splits = {"train": self.train, "val": self.val.items if self.val else [], "test": self.test.items}
-        return {
-            name: f"{len(items)} images, {digest([(item.digest, item.label, item.role) for item in items])[:16]}"
-            for name, items in splits.items()
-        }

@@ -19,17 +19,17 @@ SPLITS = {
 ROLES = {"query": "query", "gallery": "gallery"}
 
 
-def read_folders(root: Path, labelled: bool = True) -> list[Item]:
+def read_folders(root: Path, labelled: bool = True, by_content: bool = True) -> list[Item]:
     """An image's class is the path of its folder, below the split folder if there are such."""
     tops = (
-        sorted(name for name in os.listdir(root) if not is_hidden(name) and (root / name).is_dir())
+        sorted(name for name in os.listdir(root) if not is_hidden(name) and os.path.isdir(root / name))
         if root.is_dir()
         else []
     )
     splits = {root / top: SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
     others = [top for top in tops if root / top not in splits]
     has_splits = len(splits) > bool(others)  # one folder called "train" among others is a class
-    if not has_splits and any(path.is_dir() and not is_hidden(path.name) for top in splits for path in top.iterdir()):
+    if not has_splits and any(path.is_dir() and not is_hidden(path.name) for top in splits for path in top.glob("*")):
         raise DistillkitError(
             f"{root} has a {next(iter(splits)).name} folder beside {some(others)}; "
             "call the split folders train, val and test, or list the images in a manifest"
@@ -39,7 +39,7 @@ def read_folders(root: Path, labelled: bool = True) -> list[Item]:
     items = [
         Item(path, os.path.dirname(path)[len(os.path.join(folder, "")) :].replace(os.sep, "/") or None, split)
         for folder, split in (splits.items() if has_splits else [(root, None)])
-        for path in find_images(folder)
+        for path in find_images(folder, by_content=by_content)
     ]
     loose = [item.path for item in items if item.label is None]
     if labelled and 0 < len(loose) < len(items):
@@ -79,13 +79,13 @@ def _choose(column: str, cell: str, choices: dict[str, str]) -> str:
     return choices[cell.lower()]
 
 
-def read_copies(root: Path) -> list[Item]:
+def read_copies(root: Path, by_content: bool = True) -> list[Item]:
     """Originals are labelled with their own path, and queries with their source's."""
     truth = root / "ground_truth.csv"
     if not truth.exists() and not (root / "queries").is_dir():
-        return [Item(path, path) for path in find_images(root)]
-    references = find_images(root / "references")
-    train = find_images(root / "train") if (root / "train").is_dir() else references
+        return [Item(path, path) for path in find_images(root, by_content=by_content)]
+    references = find_images(root / "references", by_content=by_content)
+    train = find_images(root / "train", by_content=by_content) if (root / "train").is_dir() else references
     return [
         *(Item(path, path, "train") for path in train),
         *(Item(path, path, "test", "gallery") for path in references),

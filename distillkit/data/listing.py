@@ -17,7 +17,7 @@ SUFFIXES = (
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
-def images_under(folder: PathLike) -> list[str]:
+def images_under(folder: PathLike, by_content: bool = True) -> list[str]:
     """In name order. Links are followed, and each folder is read once, under its own name if it has one here."""
     if not os.path.isdir(folder):
         raise DistillkitError(f"{folder} is not a folder" if os.path.exists(folder) else f"{folder} does not exist")
@@ -36,7 +36,7 @@ def images_under(folder: PathLike) -> list[str]:
                 waiting.append(entry.path)
             elif entry.is_symlink() and os.path.isdir(entry):
                 links.append(entry.path)
-            elif _is_listed(entry):
+            elif _is_listed(entry, by_content):
                 found.append(entry.path)
     return sorted(found)
 
@@ -52,20 +52,21 @@ def _entries(folder: str, is_root: bool) -> list[os.DirEntry[str]]:
         return []
 
 
-def _is_listed(entry: os.DirEntry[str]) -> bool:
+def _is_listed(entry: os.DirEntry[str], by_content: bool) -> bool:
     if entry.name.lower().endswith(SUFFIXES):
         return entry.is_symlink() or entry.is_file()
-    return os.path.isfile(entry) and is_image(entry.path)
+    return by_content and os.path.isfile(entry) and is_image(entry.path)
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
-def find_images(sources: PathLike | Iterable[PathLike], allow_none: bool = False) -> list[str]:
+def find_images(sources: PathLike | Iterable[PathLike], allow_none: bool = False, by_content: bool = True) -> list[str]:
     """The given files, and the images under the given folders, each once."""
-    sources = as_list(sources)
-    found = [path for source in sources for path in ([source] if os.path.isfile(source) else images_under(source))]
+    sources, found = as_list(sources), []
+    for source in sources:
+        found += [source] if os.path.isfile(source) else images_under(source, by_content)
     if not found and not allow_none:
         raise DistillkitError(f"no images in {', '.join(sources)}")
     return list(dict.fromkeys(found))

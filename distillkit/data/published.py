@@ -8,11 +8,17 @@ from distillkit.data.items import Item
 from distillkit.errors import DistillkitError, first_line, some
 
 
-def _locate(root: Path, *names: str) -> Path:
+def _find(root: Path, *names: str) -> Path | None:
     """The first of these files in the root, or in the folder that the archive unpacked to."""
     for pattern in (*names, *(f"*/{name}" for name in names)):
         for path in sorted(root.glob(pattern)):
             return path
+    return None
+
+
+def _locate(root: Path, *names: str) -> Path:
+    if path := _find(root, *names):
+        return path
     raise DistillkitError(f"{root} has no {' or '.join(names)}" if root.exists() else f"{root} does not exist")
 
 
@@ -38,7 +44,10 @@ def read_cub(root: Path) -> list[Item]:
 
 
 def read_cars196(root: Path) -> list[Item]:
-    found = _locate(root, "cars_annos.mat", "cars_train_annos.mat", "devkit/cars_train_annos.mat")
+    """Either form. The one whose images are there counts, since people keep the other's annotations beside it."""
+    has_whole_set = _find(root, "car_ims") and _find(root, "cars_annos.mat")
+    whole_form = ("cars_annos.mat",) if has_whole_set or not _find(root, "cars_train") else ()
+    found = _locate(root, *whole_form, "cars_train_annos.mat", "devkit/cars_train_annos.mat")
     if found.name == "cars_annos.mat":
         return [_by_class(found.parent / str(row["relative_im_path"]), int(row["class"]), 98) for row in _mat(found)]
     test = _locate(root, "cars_test_annos_withlabels.mat", "devkit/cars_test_annos_withlabels.mat")

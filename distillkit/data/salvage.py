@@ -34,7 +34,7 @@ def salvage(data: bytes) -> Salvaged | None:
 
 def _jpeg(data: bytes) -> Salvaged | None:
     """Up to the scan that completes the last coefficient, without whatever follows it."""
-    kept, info, position = [data[:2]], {}, 2
+    kept, info, position = [data[:2]], dict[str, bytes](), 2
     progressive, missing = False, set[tuple[int, int]]()
     while found := MARKER.search(data, position):
         marker, start = found[0][1], found.end() + 2

@@ -22,7 +22,7 @@ def gflops(encoder: Encoder) -> float:
 
 
 def measure_cost(encoder: Encoder) -> dict[str, float]:
-    model, pixels = TorchModel(encoder), np.zeros((1, encoder.size, encoder.size, 3), np.uint8)
+    model, pixels = TorchModel(encoder), np.zeros((1, *encoder.spec.preprocessing.shape, 3), np.uint8)
     seconds = repeat(lambda: model.embed_pixels(pixels), number=1, repeat=WARM_UP + TIMED)[WARM_UP:]
     return {
         "size": encoder.size,

@@ -16,13 +16,15 @@ from distillkit.data.items import Dataset, Item
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
 from distillkit.models.torch_model import TorchModel
+from distillkit.recipe.loaded_code import loaded_digest
 from distillkit.team import Team
 
 
 def model_key(encoder: Encoder) -> str:
     """All that an encoder's outputs depend on besides the image, the code that runs it included."""
     versions = __version__, torch.__version__, timm.__version__, PIL.__version__
-    return digest(versions, encoder.device.type, encoder.fingerprint(), encoder.spec.preprocessing.model_dump())
+    code = None if encoder.spec.architecture else loaded_digest(*(type(module) for module in encoder.modules()))
+    return digest(versions, code, encoder.device.type, encoder.fingerprint(), encoder.spec.preprocessing.model_dump())
 
 
 class Embedder:

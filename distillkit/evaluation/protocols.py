@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distillkit.cache import cache_root
+from distillkit.cache import folder_for_images
 from distillkit.data.items import Holdout, Item
 from distillkit.evaluation.copies import MATCHES, copy_metrics, found_first
 from distillkit.evaluation.edited import with_edited_queries
@@ -47,7 +47,8 @@ class Embedded:
 class Scorer:
     def __init__(self, holdout: Holdout, embedder: Embedder, split_seed: int) -> None:
         if holdout.kind == "copies" and not holdout.queries:
-            holdout = with_edited_queries(holdout, split_seed, cache_root() / "edited", embedder.workers)
+            folder = folder_for_images(embedder.cache.root, "edited")
+            holdout = with_edited_queries(holdout, split_seed, folder, embedder.workers)
         self.holdout, self.embedder = holdout, embedder
         self.headline = HEADLINES[holdout.kind]
         self.own_gallery: tuple[Encoder, np.ndarray] | None = None  # a user's embeddings, in this model's stead

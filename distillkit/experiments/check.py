@@ -10,7 +10,9 @@ from distillkit.data.items import Dataset, short_digests
 from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.files import PathLike
 from distillkit.models.encoder import Encoder
+from distillkit.recipe.plugins import Trusted
 from distillkit.training.batches import step_count
+from distillkit.training.rehearsal import rehearse
 
 
 def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:
@@ -25,9 +27,10 @@ def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:
     return int(seen.sum())
 
 
-def check(recipe: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Validate a recipe, its plugins, its data and its networks, and say what a run would do."""
-    setup = Setup.of(load_recipe(recipe, overrides), stop_early=False)
+def check(recipe: PathLike, overrides: Mapping[str, Any] | None = None, trust_code: Trusted = ()) -> dict[str, Any]:
+    """Validate a recipe, its plugins and its data, try a step of each phase, and say what a run would do."""
+    setup = Setup.of(load_recipe(recipe, overrides), trust_code, stop_early=False)
+    rehearse(setup.resources, setup.networks)
     dataset, phases = setup.resources.dataset, setup.resources.recipe.phases
     return {
         "data": dataset.summary() | {"test_images_trained_on": count_seen(setup.networks, dataset)},

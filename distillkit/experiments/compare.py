@@ -16,23 +16,32 @@ from distillkit.console import log, show_messages
 from distillkit.data.listing import as_list
 from distillkit.errors import DistillkitError, Interrupted, first_line
 from distillkit.experiments.evaluate import load_networks
-from distillkit.experiments.folder import differences
+from distillkit.experiments.folder import PAGE_START, holds, recognise_run
+from distillkit.experiments.identity import differences
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.scoring import galleries_for
 from distillkit.experiments.setup import Setup, open_resources, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
-from distillkit.files import PathLike, claim_folder, write_json
+from distillkit.files import PathLike
+from distillkit.ledger import claim_folder, recognise
 from distillkit.recipe.layers import override_layer
+from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.recipe.schema import Recipe, Runtime
 from distillkit.recipe.suite import read_rows
 from distillkit.recipe.validation import validate
-from distillkit.report.comparison import RowResults, summarise, write_comparison
+from distillkit.report.comparison import FILES, RowResults, comparison_files, summarise
 from distillkit.report.page import Gallery
 from distillkit.threads import cpu_count
 from distillkit.training.trainer import LOG
 
 MARKER = "comparison.json"
-Job = tuple[str, Recipe, Path]
+STARTS = {
+    "results.json": rb'\{\s+"metric": .{,100}"winner": ',
+    "results.csv": rb"name,setting,mean,std,verdict,",
+    "results.md": rb"\| row \| ",
+    "report.html": PAGE_START,
+}
+Job = tuple[str, Recipe, Path, tuple[str, ...], bool]  # the row, its recipe, the folder, trusted code, overwrite
 Outcome = tuple[Path, dict[str, Any]] | str  # the run's folder and metrics, or why it failed
 
 
@@ -44,10 +53,11 @@ def compare(
     split: str | None = None,
     devices: Sequence[str] = (),
     overwrite: bool = False,
+    trust_code: Trusted = (),
 ) -> dict[str, Any]:
     """Takes recipes or one suite file, and returns what results.json holds. A failed row has `errors`."""
     refuse_torchrun("compare")
-    folder, rows = Path(out), read_rows(as_list(recipes))
+    folder, rows, trusted = Path(out), read_rows(as_list(recipes)), trusted_places(trust_code)
     for device in devices:
         validate(Runtime, {"device": device})
     shared = [override_layer(overrides or {}), override_layer({"data.score_on": split} if split else {})]
@@ -61,13 +71,14 @@ def compare(
         raise DistillkitError("no row has a valid recipe")
     first = _check_same_data(resolved)
     jobs = [
-        (name, recipe.model_copy(update={"seed": first.seed + seed}), folder)
+        (name, recipe.model_copy(update={"seed": first.seed + seed}), folder, trusted, overwrite)
         for seed in range(seeds or rows.seeds)
         for name, recipe in resolved.items()
     ]
-    with claim_folder(folder, MARKER, overwrite):
-        write_json(folder / MARKER, {"format": 1})
-        for (name, recipe, _), outcome in zip(jobs, _side_by_side(jobs, devices) if devices else map(_run_job, jobs)):
+    with claim_folder(folder, MARKER, overwrite, _recognise) as ledger:
+        ledger.refuse_foreign(FILES)
+        ledger.write_json(MARKER, {"format": 1})
+        for (name, recipe, *_), outcome in zip(jobs, _side_by_side(jobs, devices) if devices else map(_run_job, jobs)):
             if isinstance(outcome, str):
                 results[name].errors[recipe.seed] = outcome
             else:
@@ -75,9 +86,20 @@ def compare(
         summary = summarise(results, rows.setting)
         firsts = {name: next(iter(row.folders.values())) for name, row in results.items() if row.folders}
         best = max((row for row in summary["rows"] if "mean" in row), key=lambda row: row["mean"], default=None)
-        galleries = _galleries(best["name"], resolved[best["name"]], firsts[best["name"]]) if best else []
-        write_comparison(folder, summary, {name: run / LOG for name, run in firsts.items()}, galleries)
+        galleries = _galleries(best["name"], resolved[best["name"]], firsts[best["name"]], trusted) if best else []
+        logs = {name: run / LOG for name, run in firsts.items()}
+        for name, text in comparison_files(folder.resolve().name, summary, logs, galleries).items():
+            ledger.write(name, text)
     return summary
+
+
+def _recognise(folder: Path) -> dict[str, str]:
+    """Ledger entries for a comparison that has none. Its marker says too little, so its runs must show it."""
+    is_marked = recognise(folder, {MARKER: rb'\{\n  "format": 1\n\}\n\Z'})
+    found = recognise(folder, STARTS) if is_marked else {}
+    if is_marked and ("results.json" in found or any(map(recognise_run, folder.glob("runs/*/seed*")))):
+        return is_marked | found
+    return {}
 
 
 def _check_same_data(recipes: dict[str, Recipe]) -> Recipe:
@@ -98,13 +120,14 @@ def _failure(name: str, error: Exception) -> str:
 
 
 def _run_job(job: Job) -> Outcome:
-    name, recipe, folder = job
+    name, recipe, folder, trusted, overwrite = job
     log.info("%s, seed %d", name, recipe.seed)
     try:
-        setup = Setup.of(recipe)
-        # Named by content: a changed row runs again beside the old one, and an unchanged one resumes.
-        run = folder / "runs" / re.sub(r"[^\w=-]+", "-", name)[:60] / f"seed{recipe.seed}-{setup.key()[:10]}"
-        return run, run_setup(setup, run, share_teacher=True)
+        setup, row = Setup.of(recipe, trusted), folder / "runs" / re.sub(r"[^\w=-]+", "-", name)[:60]
+        # Found by content: a changed row runs again beside the old one, and an unchanged one resumes.
+        identity, new = setup.identity(), row / f"seed{recipe.seed}-{setup.key()[:10]}"
+        run = next((old for old in sorted(row.glob(f"seed{recipe.seed}-*")) if holds(old, identity)), new)
+        return run, run_setup(setup, run, overwrite, share_teacher=True, rescore=True)
     except Interrupted:
         raise
     except Exception as error:
@@ -124,11 +147,11 @@ def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
     settings = max(1, cpu_count() // len(devices)), log.getEffectiveLevel()
 
     def work(job: Job) -> Outcome:
-        (name, recipe, folder), device = job, free.get()
+        recipe, device = job[1], free.get()
         recipe = recipe.model_copy(update={"runtime": recipe.runtime.model_copy(update={"device": device})})
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, settings) as process:
-                return process.submit(_run_job, (name, recipe, folder)).result()
+                return process.submit(_run_job, (job[0], recipe, *job[2:])).result()
         except BrokenProcessPool:
             return "its process died, perhaps out of memory"
         finally:
@@ -138,9 +161,11 @@ def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
         return list(pool.map(work, jobs))
 
 
-def _galleries(name: str, recipe: Recipe, run: Path) -> list[Gallery]:
-    resources = open_resources(recipe)
-    networks = {role: network.place(resources.device) for role, network in load_networks(run).items()}
+def _galleries(name: str, recipe: Recipe, run: Path, trusted: Sequence[str]) -> list[Gallery]:
+    resources = open_resources(recipe, trusted)
+    networks = {
+        role: network.place(resources.device) for role, network in load_networks(run, resources.trusted).items()
+    }
     return [
         replace(gallery, note=f"From the row {name}. {gallery.note}") for gallery in galleries_for(networks, resources)
     ]

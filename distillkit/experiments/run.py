@@ -1,26 +1,32 @@
 """Train, evaluate and report one recipe."""
 
-import json
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from distillkit.console import log
 from distillkit.errors import DistillkitError
-from distillkit.experiments.folder import MARKER, METRICS, MODELS, RECIPE, REPORT, adopt
-from distillkit.experiments.scoring import galleries_for, score_networks
+from distillkit.experiments import folder as run_folder
+from distillkit.experiments.evaluate import load_networks
+from distillkit.experiments.folder import MARKER, METRICS, MODEL_FILES, MODELS, REPORT
+from distillkit.experiments.scoring import SCORING, galleries_for, score_networks
 from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.files import PathLike, claim_folder, write_json, write_text
+from distillkit.files import PathLike
+from distillkit.ledger import Ledger, claim_folder
 from distillkit.models.encoder import Encoder
-from distillkit.models.saved import save_encoder
+from distillkit.models.saved import model_files
 from distillkit.recipe.layers import recipe_name
+from distillkit.recipe.plugins import Trusted
+from distillkit.recipe.schema import Recipe
 from distillkit.recipe.text import to_yaml
-from distillkit.report.runs import write_run_report
+from distillkit.report.runs import read_log, run_report
+from distillkit.training.checkpoint import CHECKPOINT, is_intact
 from distillkit.training.finishing import finish_student
+from distillkit.training.rehearsal import rehearse, repays_rehearsal
 from distillkit.training.resources import Resources
-from distillkit.training.trainer import Trainer, Watcher
+from distillkit.training.trainer import LOG, Trainer, Watcher
 from distillkit.training.zoom import zoom_of
 
 
@@ -29,54 +35,129 @@ def default_folder(recipe: PathLike) -> Path:
 
 
 def run(
-    recipe: PathLike, out: PathLike | None = None, overrides: Mapping[str, Any] | None = None, overwrite: bool = False
+    recipe: PathLike,
+    out: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    trust_code: Trusted = (),
 ) -> dict[str, Any]:
     """Returns what metrics.json holds. The same call resumes an unfinished run, and returns a finished one."""
-    return run_setup(Setup.of(load_recipe(recipe, overrides)), Path(out or default_folder(recipe)), overwrite)
+    folder, resolved = Path(out or default_folder(recipe)), load_recipe(recipe, overrides)
+    setup = _on_its_own_list(resolved, folder, trust_code) or Setup.of(resolved, trust_code)
+    return run_setup(setup, folder, overwrite)
+
+
+def _on_its_own_list(recipe: Recipe, folder: Path, trust_code: Trusted) -> Setup | None:
+    """A run of format 1 could list and read fewer kinds of file, and goes on with those that it had."""
+    if (unreadable := run_folder.once_unreadable(folder, recipe.data)) is not None:
+        with suppress(DistillkitError):
+            setup = Setup.of(recipe, trust_code, once_unreadable=unreadable)
+            if run_folder.holds(folder, setup.identity()):
+                return setup
+    return None
 
 
 def run_setup(
-    setup: Setup, folder: Path, overwrite: bool = False, share_teacher: bool = False, watch: Watcher | None = None
+    setup: Setup,
+    folder: Path,
+    overwrite: bool = False,
+    share_teacher: bool = False,
+    watch: Watcher | None = None,
+    rescore: bool = False,
 ) -> dict[str, Any]:
-    resources, recipe, team = setup.resources, setup.resources.recipe, setup.resources.team
+    """`rescore` brings a finished run's scores up to this release's rules."""
+    resources, team = setup.resources, setup.resources.team
+    _refuse_own_start(resources.recipe, folder)
+    ledger = Ledger(folder)  # only the leader writes, and it takes the one that it claims
+    with ExitStack() as claims:
+
+        def claim() -> tuple[dict[str, Any] | None, bool]:
+            nonlocal ledger
+            ledger = claims.enter_context(claim_folder(folder, MARKER, overwrite, run_folder.recognise_run))
+            return _prepare(ledger, setup, overwrite), (folder / CHECKPOINT).exists()
+
+        finished, resumes = team.by_leader(claim)
+        if finished and finished.get("scoring") != SCORING:
+            if rescore:
+                networks = load_networks(folder, resources.trusted)
+                placed = {role: network.place(resources.device) for role, network in networks.items()}
+                return _score_and_report(placed, finished["phases"], resources, ledger)
+            log.warning("an earlier release scored %s; `distillkit evaluate` scores it by today's rules", folder)
+        if finished:
+            log.info("%s is finished already", folder)
+            return finished
+        if not resumes and repays_rehearsal(resources):
+            rehearse(resources, setup.networks)
+        state = Trainer(resources, setup.networks, ledger, watch).train(setup.teacher_key() if share_teacher else None)
+        _finish_networks(state.networks, resources)
+        team.by_leader(partial(_save_networks, state.networks, ledger))
+        metrics = _score_and_report(state.networks, state.phases, resources, ledger)
+        log.info("the models, %s and %s are in %s", METRICS, REPORT, folder)
+        return metrics
+
+
+def _refuse_own_start(recipe: Recipe, folder: Path) -> None:
+    outputs = [(folder / name).resolve() for name in (*MODELS, *MODEL_FILES, CHECKPOINT)]
     for network in filter(None, (recipe.teacher, recipe.student)):
-        if network.weights and any(
-            network.weights.resolve().is_relative_to(folder.resolve() / name) for name in MODELS
-        ):
+        if network.weights and network.weights.resolve() in outputs:
             raise DistillkitError(
                 f"the run would replace {network.weights}, which it starts from; choose another --out"
             )
-    resolved = to_yaml(recipe.as_plain())
-    with ExitStack() as claims:
 
-        def claim() -> dict[str, Any] | None:
-            claims.enter_context(claim_folder(folder, MARKER, overwrite))
-            adopt(folder, setup.identity(), overwrite)
-            if (folder / METRICS).exists():
-                return json.loads((folder / METRICS).read_bytes())
-            write_text(folder / RECIPE, resolved)
-            return None
 
-        if finished := team.by_leader(claim):
-            log.info("%s is finished already", folder)
-            return finished
-        state = Trainer(resources, setup.networks, folder, watch).train(setup.teacher_key() if share_teacher else None)
-        _finish_networks(state.networks, resources)
-        for role, encoder in state.networks.items():
-            team.by_leader(partial(save_encoder, encoder, folder / role))
-        metrics = score_networks(state.networks, resources) | {"phases": state.phases}
-        page = folder.resolve().name, metrics, state.log, galleries_for(state.networks, resources), resolved
-        team.by_leader(partial(write_run_report, folder / REPORT, *page))
-        team.by_leader(partial(write_json, folder / METRICS, metrics))  # last: it marks the run as finished
-        log.info("the models, %s and %s are in %s", METRICS, REPORT, folder)
-        return metrics
+def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> dict[str, Any] | None:
+    """Make the folder this run's, keeping what it can go on from. Returns the scores if the run is finished."""
+    folder, recipe, identity = ledger.folder, setup.resources.recipe, setup.identity()
+    same, has_checkpoint = run_folder.is_same_run(ledger, identity, overwrite), (folder / CHECKPOINT).exists()
+    if same and (metrics := run_folder.read_metrics(folder)):
+        if not (has_checkpoint and any(map(ledger.is_changed, MODEL_FILES))):
+            return metrics
+        log.info("a saved model has changed, so the models are made again from the checkpoint")
+    elif same and (folder / METRICS).exists() and recipe.phases and not has_checkpoint and not overwrite:
+        raise DistillkitError(
+            f"{folder / METRICS} is damaged, and there is no checkpoint to make it again. "
+            "`distillkit evaluate` scores the saved models, and --overwrite trains new ones"
+        )
+    roles = {*setup.networks, *(["untrained"] if recipe.student else [])}
+    models = [name for name in MODEL_FILES if name.partition("/")[0] in roles]
+    recipe_file = run_folder.recipe_name_in(ledger)
+    ledger.refuse_foreign([METRICS, CHECKPOINT, LOG, REPORT, recipe_file, *models])
+    if not same or (overwrite and has_checkpoint and not is_intact(folder / CHECKPOINT)):
+        run_folder.discard_results(ledger)
+        run_folder.write_identity(ledger, identity)
+    ledger.write(recipe_file, to_yaml(recipe.as_plain()))
+    return None
 
 
 def _finish_networks(networks: dict[str, Encoder], resources: Resources) -> None:
     student, teacher, settings = networks.get("student"), networks.get("teacher"), resources.recipe.student
     if not student or not settings:
         return
-    finish_student(student, settings, zoom_of(networks, resources.recipe), resources)
+    # The baseline gets all that takes no training: the student's framing, whitening and background.
+    networks["untrained"] = networks["untrained"].framed_like(student)
+    for role in ("student", "untrained"):
+        finish_student(networks[role], settings, zoom_of(networks, resources.recipe), resources)
     unproven = teacher and student.spec.space != teacher.spec.space
     if teacher and unproven and (resources.val or resources.test).lands_in_space(student, teacher):
-        student.describe(space=teacher.spec.space)
+        student.enter_space_of(teacher)
+
+
+def _save_networks(networks: dict[str, Encoder], ledger: Ledger) -> None:
+    for role, encoder in networks.items():
+        for name, content in model_files(encoder).items():
+            ledger.write(f"{role}/{name}", content)
+
+
+def _score_and_report(
+    networks: dict[str, Encoder], phases: dict[str, Any], resources: Resources, ledger: Ledger
+) -> dict[str, Any]:
+    metrics = score_networks(networks, resources) | {"phases": phases}
+    galleries, recipe = galleries_for(networks, resources), to_yaml(resources.recipe.as_plain())
+
+    def write() -> None:
+        folder = ledger.folder
+        ledger.write(REPORT, run_report(folder.resolve().name, metrics, read_log(folder / LOG), galleries, recipe))
+        ledger.write_json(METRICS, metrics)  # last: it marks the run as finished
+
+    resources.team.by_leader(write)
+    return metrics

@@ -6,6 +6,7 @@ import torch
 
 from distillkit.evaluation.cost import measure_cost
 from distillkit.experiments.check import count_seen
+from distillkit.files import digest
 from distillkit.models.encoder import Encoder
 from distillkit.report.page import Gallery
 from distillkit.report.samples import query_galleries, views_gallery
@@ -14,20 +15,27 @@ from distillkit.training.resources import Resources
 from distillkit.training.zoom import zoom_of
 
 Settings = dict[str, tuple[Encoder, Encoder]]
+SCORING = 2  # the version of the rules: 2 frames the baselines like the student, and counts identical files once
 
 
-def settings_for(networks: dict[str, Encoder], kind: str) -> Settings:
+def settings_for(networks: dict[str, Encoder], resources: Resources) -> Settings:
     """Each setting's query model and gallery model."""
     teacher, student = networks.get("teacher"), networks.get("student")
     settings = {"teacher": (teacher, teacher)} if teacher else {}
     if teacher and student:
-        small = teacher.variant(teacher.spec.preprocessed(size=student.size))
-        if student.size != teacher.size and _runs(small):
-            settings["naive"] = small, teacher
-        # A copy detector is used on its own, unless it was taught the teacher's space.
-        if student.spec.dim == teacher.spec.dim and (kind != "copies" or student.spec.space == teacher.spec.space):
+        naive = teacher.framed_like(student)
+        if naive.spec != teacher.spec and _runs(naive):
+            settings["naive"] = naive, teacher
+        # A copy detector or a whitened student is used on its own, unless it is in the teacher's space.
+        alone = resources.dataset.kind == "copies" or (resources.recipe.student and resources.recipe.student.whiten)
+        if student.spec.dim == teacher.spec.dim and (not alone or student.spec.space == teacher.spec.space):
             settings["asymmetric"] = student, teacher
-    return settings | {role: (networks[role], networks[role]) for role in ("student", "untrained") if role in networks}
+    if student:
+        settings["student"] = student, student
+        if "untrained" in networks:
+            untrained = networks["untrained"].framed_like(student)
+            settings["untrained"] = untrained, untrained
+    return settings
 
 
 def _runs(encoder: Encoder) -> bool:
@@ -44,7 +52,7 @@ def score_networks(networks: dict[str, Encoder], resources: Resources) -> dict[s
     scorer, dataset, teacher = resources.test, resources.dataset, networks.get("teacher")
     if teacher and resources.own_gallery is not None:
         scorer.own_gallery = teacher, resources.own_gallery
-    settings = settings_for(networks, dataset.kind)
+    settings = settings_for(networks, resources)
     retrieval = {name: scorer.score(*models, teacher) for name, models in settings.items()}
     # The counts are the same in every setting, and the scores are then all fractions.
     counts = {
@@ -58,12 +66,19 @@ def score_networks(networks: dict[str, Encoder], resources: Resources) -> dict[s
         "cost": resources.team.by_leader(lambda: {name: measure_cost(model) for name, model in costed.items()}),
         "data": dataset.summary() | counts | {"test_images_trained_on": count_seen(networks, dataset)},
         "device": resources.device.type,
+        "scoring": SCORING,
+        # Without labels, the teacher's ranking is the truth, so only scores against one teacher compare.
+        **({"agreement_with": _teacher_name(teacher)} if teacher and dataset.kind == "unlabelled" else {}),
     }
+
+
+def _teacher_name(teacher: Encoder) -> str:
+    return f"{teacher.spec.space} at {teacher.size} px, framing {digest(teacher.spec.preprocessing.model_dump())[:6]}"
 
 
 def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Gallery]:
     dataset, phases = resources.dataset, list(resources.recipe.phases.values())
-    settings = settings_for(networks, dataset.kind)
+    settings = settings_for(networks, resources)
     judged = judged_setting(settings)
     shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
     galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)

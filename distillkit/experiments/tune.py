@@ -1,22 +1,24 @@
 """Searching a recipe's ranges with Optuna, on data that training and testing never see."""
 
-from collections.abc import Mapping
+import sqlite3
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import optuna
 from optuna.trial import TrialState
 
 from distillkit.console import log
 from distillkit.errors import DistillkitError, Interrupted, RecipeError, some
+from distillkit.experiments import folder as run_folder
 from distillkit.experiments.check import count_seen
-from distillkit.experiments.folder import MODELS, adopt
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.setup import Setup, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
-from distillkit.files import PathLike, claim_folder, remove, seed_from, write_text
+from distillkit.files import PathLike, seed_from
+from distillkit.ledger import ANY_CONTENT, UNKNOWN_CONTENT, Ledger, claim_folder, recognise
 from distillkit.recipe.layers import Layer, file_layers, override_layer
+from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.recipe.schema import Range, Recipe, Tune
 from distillkit.recipe.text import to_yaml
 from distillkit.report.tables import judged_setting
@@ -34,6 +36,7 @@ def tune(
     overrides: Mapping[str, Any] | None = None,
     trials: int | None = None,
     overwrite: bool = False,
+    trust_code: Trusted = (),
 ) -> dict[str, Any]:
     """Writes best.yaml, and returns its settings and score. The same call resumes, or adds trials."""
     refuse_torchrun("tune")
@@ -47,26 +50,56 @@ def tune(
     if on_data := [key for key in plan.ranges if key.partition(".")[0] in ("data", "seed")]:
         raise RecipeError(f"tune.ranges.{on_data[0]}: trials must share their data and seed")
     _recipe_at(layers, plan, {key: span.example for key, span in plan.ranges.items()})
-    setup = Setup.of(base)
+    setup = Setup.of(base, trusted := trusted_places(trust_code))
+    if setup.resources.dataset.kind == "unlabelled" and (changing := _changing_the_teacher(plan, base)):
+        raise RecipeError(
+            f"tune.ranges.{changing[0]}: without labels a trial is scored against its teacher, so trials must share it"
+        )
     if count_seen(setup.networks, setup.resources.dataset):
         raise DistillkitError("a saved model was trained on the validation images; give tune data that it has not seen")
-    with claim_folder(folder, MARKER, overwrite):
-        identity = setup.identity() | {"tune": plan.model_dump(exclude={"trials"})}
-        adopt(folder, identity, overwrite, MARKER, (STUDY, BEST, TRIALS))
+    with claim_folder(folder, MARKER, overwrite, _recognise) as ledger:
+        _prepare(ledger, setup.identity() | {"tune": plan.model_dump(exclude={"trials"})}, overwrite)
         study = _open_study(folder)
         while len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))) < (
             trials or plan.trials
         ):
-            _run_trial(study, layers, plan, base.seed, folder)
+            _run_trial(study, layers, plan, base.seed, folder, trusted)
         if not study.get_trials(False, (TrialState.COMPLETE,)):
             raise DistillkitError(f"every trial failed; the last: {study.trials[-1].user_attrs['error']}")
         best = _recipe_at(layers, plan, study.best_params).as_plain()
-        write_text(folder / BEST, to_yaml({key: value for key, value in best.items() if key != "tune"}))
+        ledger.write(BEST, to_yaml({key: value for key, value in best.items() if key != "tune"}))
     return {
         "settings": _settings(plan, study.best_params),
         "validation_score": study.best_value,
         "recipe": str(folder / BEST),
     }
+
+
+def _recognise(folder: Path) -> dict[str, str]:
+    """Ledger entries for a study that has none. People edit best.yaml, so nothing proves that file."""
+    found = recognise(folder, {MARKER: run_folder.MARKER_START, STUDY: rb"SQLite format 3.*distillkit"})
+    if not found or not (folder / MARKER).is_file():
+        return {}
+    return {BEST: UNKNOWN_CONTENT} | found | {STUDY: ANY_CONTENT if STUDY in found else UNKNOWN_CONTENT}
+
+
+def _prepare(ledger: Ledger, identity: dict[str, Any], overwrite: bool) -> None:
+    same = run_folder.is_same_run(ledger, identity, overwrite, MARKER)
+    ledger.refuse_foreign([STUDY, BEST])
+    if same:
+        return
+    if (ledger.folder / MARKER).exists() or STUDY in ledger:
+        for trial in ledger.folder.glob(f"{TRIALS}/[0-9]*"):
+            run_folder.discard_run(trial)
+    ledger.remove([STUDY, BEST])
+    ledger.record({STUDY: ANY_CONTENT})
+    run_folder.write_identity(ledger, identity, MARKER)
+
+
+def _changing_the_teacher(plan: Tune, recipe: Recipe) -> list[str]:
+    phases = [f"phases.{name}." for name, phase in recipe.phases.items() if "teacher" in phase.learn]
+    joint = len(phases) > len(recipe.teacher_phases)  # the teacher then depends on all that came before
+    return [key for key in plan.ranges if joint or key.startswith(("teacher.", *phases))]
 
 
 def _applicable(plan: Tune, recipe: Recipe) -> Tune:
@@ -106,14 +139,18 @@ def _suggest(trial: optuna.Trial, key: str, span: Range) -> Any:
 
 def _open_study(folder: Path) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    storage = f"sqlite:///{quote(str((folder / STUDY).absolute()))}"
+    # Opened by our own function: SQLAlchemy's releases disagree on how a path is written in a URL.
+    opener = {"creator": lambda: sqlite3.connect(folder / STUDY, check_same_thread=False)}
+    storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=opener)
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
     return optuna.create_study(
         storage=storage, study_name="distillkit", direction="maximize", pruner=pruner, load_if_exists=True
     )
 
 
-def _run_trial(study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, folder: Path) -> None:
+def _run_trial(
+    study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, folder: Path, trusted: Sequence[str]
+) -> None:
     # Seeded by the trial's number, so that a resumed study does not draw its first trials again.
     study.sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=seed_from(seed, len(study.trials)) % 2**32)
     unfinished = study.get_trials(False, (TrialState.RUNNING,))
@@ -134,7 +171,7 @@ def _run_trial(study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, 
                 raise optuna.TrialPruned
 
     try:
-        setup = Setup.of(_recipe_at([*layers, ON_VALIDATION], plan, drawn))
+        setup = Setup.of(_recipe_at([*layers, ON_VALIDATION], plan, drawn), trusted)
         metrics = run_setup(setup, run, share_teacher=True, watch=watch)
         score = metrics["retrieval"][judged_setting(metrics["retrieval"])][metrics["headline"]]
         study.tell(trial, score)
@@ -148,4 +185,4 @@ def _run_trial(study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, 
         trial.set_user_attr("error", str(error))
         study.tell(trial, state=TrialState.FAIL)
         log.warning("trial %d failed: %s", trial.number, error)
-    remove(*(run / name for name in (CHECKPOINT, *MODELS)))
+    Ledger(run).remove([CHECKPOINT, *run_folder.MODEL_FILES])

@@ -59,6 +59,11 @@ def _misfits(recipe: Recipe, phase: Phase, objective: Objective) -> Iterator[str
             loss.network not in phase.learn if loss.network else len(phase.learn) > 1
         ):
             yield f"losses.{name}.network: name the network that it trains: {' or '.join(phase.learn)}"
+    if objective.aligns and recipe.student and recipe.student.whiten and recipe.data.layout != "copies":
+        yield (
+            "losses: they teach the student the teacher's space, and student.whiten would then replace its "
+            "projection and leave that space; remove student.whiten"
+        )
     if phase.reuse > 1 and objective.needs("stages"):
         yield "reuse: only the teacher's embeddings are stored, and a loss reads its stages"
 
@@ -107,5 +112,7 @@ def _data_misfits(
             choose_sampler(phase, dataset, objective.needs("labels"), 0)
             for role in networks if objective.needs("stages") else phase.learn if phase.freeze_stages else ():
                 networks[role].stage_channels()
+            for role in phase.learn if phase.freeze_stages else ():
+                networks[role].weights_of_stages(phase.freeze_stages)
         except DistillkitError as error:
             yield f"{key}: {error}"

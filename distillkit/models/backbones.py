@@ -1,17 +1,16 @@
 """Backbones from timm or from a user's function, and their weights."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import timm
-import torch
-from pydantic import ValidationError
+from huggingface_hub import errors as hub_errors
 from timm.data import resolve_model_data_config
 from torch import nn
 
-from distillkit.errors import DistillkitError, did_you_mean, first_line, some
-from distillkit.models.spec import Preprocessing
+from distillkit.errors import DistillkitError, did_you_mean, first_line
+from distillkit.models.spec import ModelSpec, Preprocessing
+from distillkit.models.user_module import call_function
 from distillkit.recipe.plugins import import_object, source_digest
 
 # Transformers accept other image sizes only when told to, and each family has its own word for it.
@@ -19,6 +18,8 @@ ANY_SIZE: tuple[dict[str, Any], ...] = (
     {"dynamic_img_size": True, "dynamic_img_pad": True},
     {"strict_img_size": False},
 )
+FITS = {"center": "crop", "squash": "squash", "border": "pad"}  # by timm's crop_mode
+LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")  # with these, timm reads files or the network
 HUB_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 
@@ -44,25 +45,37 @@ def check_backbone(backbone: str) -> None:
 def create_backbone(backbone: str, pretrained: bool) -> tuple[nn.Module, Preprocessing, dict[str, Any]]:
     """The module, its own preprocessing, and the spec entries with which `rebuild_backbone` makes it again."""
     if is_function(backbone):
-        module, preprocessing = _call_function(backbone)
+        module, preprocessing = call_function(backbone)
         return module, preprocessing, {"code_digest": source_digest(import_object(backbone))}
     try:
         architecture, arguments = _architecture(backbone)
         module = _create_timm(backbone, pretrained, {})
     except Exception as error:  # the hub client, the network and timm each raise their own types
-        raise DistillkitError(
-            f"cannot get the weights of {backbone}: {first_line(error)}. "
-            "Without a connection, give a local file as `weights`"
-        ) from error
+        raise DistillkitError(f"cannot get the weights of {backbone}: {_why_not(error)}") from error
+    return module, _preprocessing(module), {"architecture": architecture, "arguments": arguments}
+
+
+def _why_not(error: Exception) -> str:
+    if isinstance(error, KeyError) and error.args == ("architecture",):
+        return (
+            "it is not a timm model. Give timm's name for it, or load it with its own library in a function, "
+            'as "Your own teacher" in docs/search.md does for a transformers model'
+        )
+    is_offline = isinstance(error, hub_errors.LocalEntryNotFoundError | ConnectionError | TimeoutError)
+    advice = ". Without a connection, give a local file as `weights`" if is_offline else ""
+    return first_line(error) + advice
+
+
+def _preprocessing(module: nn.Module) -> Preprocessing:
     config = resolve_model_data_config(module)
-    preprocessing = Preprocessing(
-        size=config["input_size"][-1],
-        crop_fraction=None if config["crop_mode"] == "squash" else min(1, config["crop_pct"]),
-        interpolation=config["interpolation"],
-        mean=config["mean"],
-        std=config["std"],
+    _, height, width = config["input_size"]
+    fit = FITS.get(config["crop_mode"], "crop")
+    whole = fit == "squash" and config["crop_pct"] == 1
+    return Preprocessing.model_validate(
+        {key: config[key] for key in ("interpolation", "mean", "std")}
+        | {"size": width, "aspect": height / width}
+        | ({"crop_fraction": None} if whole else {"crop_fraction": config["crop_pct"], "fit": fit})
     )
-    return module, preprocessing, {"architecture": architecture, "arguments": arguments}
 
 
 def _architecture(backbone: str) -> tuple[str, dict[str, Any]]:
@@ -82,44 +95,11 @@ def _create_timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> nn.M
     return timm.create_model(name, pretrained=pretrained, **arguments)
 
 
-def _call_function(reference: str) -> tuple[nn.Module, Preprocessing]:
-    made = import_object(reference)()
-    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
-        raise DistillkitError(f'{reference} must return (module, {{"size": ..., "mean": ..., "std": ...}})')
-    try:
-        return made[0], Preprocessing.model_validate(made[1])
-    except ValidationError as error:
-        faults = "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
-        raise DistillkitError(f"the preprocessing that {reference} returns is wrong: {faults}") from None
-
-
-def rebuild_backbone(backbone: str, architecture: str | None, arguments: dict[str, Any], code: str | None) -> nn.Module:
-    if architecture:
-        return _create_timm(architecture, False, arguments)
-    if source_digest(import_object(backbone)) != code:
-        raise DistillkitError(f"{backbone} has changed since this model was saved, so its embeddings could differ")
-    return _call_function(backbone)[0]
-
-
-def load_weights_file(module: nn.Module, path: Path) -> None:
-    """Every key must match, but for the classifier that an encoder does without."""
-    try:
-        weights = timm.models.load_state_dict(str(path), weights_only=True)
-    except Exception as error:
-        raise DistillkitError(f"{path} is neither safetensors nor a torch file of plain tensors") from error
-    classifier = getattr(module, "pretrained_cfg", {}).get("classifier") or ()
-    heads = tuple(f"{name}." for name in ([classifier] if isinstance(classifier, str) else classifier))
-    load_exactly(module, {key: value for key, value in weights.items() if not key.startswith(heads)}, path)
-
-
-def load_exactly(module: nn.Module, weights: dict[str, torch.Tensor], source: object) -> None:
-    own = module.state_dict()
-    faults = {
-        "missing": [key for key in own if key not in weights and not key.endswith("num_batches_tracked")],
-        "unexpected": [key for key in weights if key not in own],
-        "of another shape": [key for key in own if key in weights and weights[key].shape != own[key].shape],
-    }
-    if any(faults.values()):
-        listed = "; ".join(f"{kind}: {some(keys, 3)}" for kind, keys in faults.items() if keys)
-        raise DistillkitError(f"the keys in {source} do not match the network ({listed})")
-    module.load_state_dict(own | weights)
+def rebuild_backbone(spec: ModelSpec, source: object) -> nn.Module:
+    """From stored data. A function must have come through `find_trusted`."""
+    if not spec.architecture:
+        return call_function(spec.backbone)[0]
+    if ":" in spec.architecture or not timm.is_model(spec.architecture):
+        raise DistillkitError(f"{source} needs the architecture {spec.architecture}, which this timm does not have")
+    arguments = {key: value for key, value in spec.arguments.items() if not key.startswith(LOADING_ARGUMENTS)}
+    return _create_timm(spec.architecture, False, arguments)

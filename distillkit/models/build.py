@@ -1,20 +1,24 @@
 """Encoders as a recipe describes them."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 
 from distillkit.errors import DistillkitError
-from distillkit.models.backbones import create_backbone, load_weights_file
+from distillkit.models.backbones import create_backbone
 from distillkit.models.encoder import Encoder
 from distillkit.models.saved import load_encoder
 from distillkit.models.spec import USUAL_CROP, ModelSpec
+from distillkit.models.weights_file import load_weights_file
 from distillkit.recipe.schema import Network, Student
 
 
-def build_encoder(network: Network, whole_image: bool, teacher: Encoder | None = None) -> Encoder:
+def build_encoder(
+    network: Network, whole_image: bool, teacher: Encoder | None = None, trusted: Sequence[str] = ()
+) -> Encoder:
     """A new projection is left unstarted, and such an encoder has no space yet. A student passes its teacher."""
     if network.is_saved_model:
         assert network.weights
-        encoder = _adjusted(load_encoder(network.weights), network)
+        encoder = _adjusted(load_encoder(network.weights, trusted), network)
     else:
         encoder = _from_backbone(network, teacher)
     if whole_image:
@@ -38,9 +42,9 @@ def _from_backbone(network: Network, teacher: Encoder | None) -> Encoder:
         **origin,
     ).preprocessed(size=network.size or preprocessing.size)
     if teacher:  # both see the same part of an image, until the student zooms
-        spec = spec.preprocessed(crop_fraction=teacher.spec.preprocessing.crop_fraction, interpolation="bilinear")
+        spec = spec.preprocessed(**teacher.spec.preprocessing.framing, interpolation="bilinear")
     elif spec.pool != "native" and spec.architecture:
-        spec = spec.preprocessed(crop_fraction=USUAL_CROP, interpolation="bilinear")
+        spec = spec.preprocessed(crop_fraction=USUAL_CROP, fit="crop", interpolation="bilinear")
     encoder = Encoder(module, spec)
     if not spec.projected:
         encoder.enter_own_space()
@@ -65,7 +69,7 @@ def copy_of_teacher(teacher: Encoder, student: Student) -> Encoder:
 
 
 def _adjusted(encoder: Encoder, network: Network) -> Encoder:
-    encoder.spec = encoder.spec.preprocessed(size=network.size or encoder.size)
+    encoder.resize(network.size or encoder.size)
     if network.normalize not in (None, encoder.spec.normalize):
         encoder.describe(normalize=network.normalize)
         encoder.enter_own_space()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from distillkit.errors import DistillkitError, first_line
 from distillkit.files import digest
 from distillkit.models.spec import ModelSpec
+from distillkit.models.user_module import AdaptedModule
 
 STAGES = 4
 
@@ -91,16 +92,22 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
-    def blank(self) -> Tensor:
-        """A batch of one black image."""
-        return torch.zeros(1, 3, self.size, self.size, device=self.device)
+    def blank(self, count: int = 1) -> Tensor:
+        """A batch of black images."""
+        return torch.zeros(count, 3, *self.spec.preprocessing.shape, device=self.device)
+
+    def resize(self, size: int) -> None:
+        """Refuses a size that the backbone cannot take."""
+        if size != self.size:
+            self.spec = self.spec.preprocessed(size=size)
+            self.pooled_dim()
 
     def background_rows(self) -> np.ndarray | None:
         return None if self.background is None else self.background.float().numpy()
 
     def place(self, device: torch.device) -> Self:
         for tensor in self.to(device).parameters():
-            if tensor.ndim == 4:
+            if tensor.ndim == 4 and not isinstance(self.backbone, AdaptedModule):
                 tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
         return self
 
@@ -176,15 +183,22 @@ class Encoder(nn.Module):
 
     def learn_except(self, stages: Sequence[int]) -> None:
         """Freeze these stages' matrices. Their norms and biases still learn, like everything else."""
-        self.requires_grad_(True)
-        if not stages:
-            return
-        weights = self.backbone_weights()
-        last_modules = [self.backbone.feature_info[index]["module"] + "." for index in self._stage_indices()]
-        ends = [0, *(max(n for n, name in enumerate(weights, 1) if name.startswith(module)) for module in last_modules)]
-        for stage in stages:
-            for weight in list(weights.values())[ends[stage - 1] : ends[stage]]:
-                weight.requires_grad_(False)
+        for parameter in self.parameters():
+            parameter.requires_grad_(True)
+        for weight in self.weights_of_stages(stages) if stages else ():
+            weight.requires_grad_(False)
+
+    def weights_of_stages(self, stages: Sequence[int]) -> list[Tensor]:
+        # A stage ends with the last layer within the module that gives its features, which may be only a norm.
+        layers = {f"{name}.": layer for name, layer in self.backbone.named_modules()}
+        ends = [0]
+        for module in (self.backbone.feature_info[index]["module"] for index in self._stage_indices()):
+            within = [place for place, name in enumerate(layers, 1) if name.startswith(f"{module}.")]
+            if not within:
+                raise DistillkitError(f"freeze_stages: timm does not say where the stages of {self.spec.backbone} end")
+            ends.append(max(within))
+        inside = [layer for stage in stages for layer in list(layers.values())[ends[stage - 1] : ends[stage]]]
+        return [layer.weight for layer in inside if isinstance(layer, nn.Conv2d | nn.Linear)]
 
     def stage_channels(self) -> tuple[int, ...]:
         channels = self._probe(lambda blank: tuple(m.shape[1] for m in self.pooled(blank, True)[1]), "give its stages")
@@ -196,7 +210,7 @@ class Encoder(nn.Module):
         try:
             with torch.no_grad():
                 return measure(self.blank())
-        except (RuntimeError, AssertionError, AttributeError, IndexError, TypeError) as error:
+        except (RuntimeError, AssertionError, AttributeError, IndexError, TypeError, ValueError) as error:
             if not self.spec.architecture:
                 error.add_note("The module must map an (n, 3, size, size) tensor to (n, dim) or (n, c, h, w).")
                 raise
@@ -223,4 +237,11 @@ class Encoder(nn.Module):
 
     def enter_own_space(self) -> None:
         name = re.split(r"[/:]", self.spec.backbone)[-1]
-        self.describe(space=f"{name}@{self.fingerprint()[:12]}")
+        self.describe(space=f"{name}@{self.fingerprint()[:12]}", distilled_at=None)
+
+    def enter_space_of(self, teacher: "Encoder") -> None:
+        self.describe(space=teacher.spec.space, distilled_at=self.size)
+
+    def framed_like(self, other: "Encoder") -> "Encoder":
+        """The same weights, shown the part of an image that the other sees, at its size."""
+        return self.variant(self.spec.preprocessed(size=other.size, **other.spec.preprocessing.framing))

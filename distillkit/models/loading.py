@@ -4,10 +4,14 @@ from pathlib import Path
 
 from distillkit.files import PathLike
 from distillkit.models.base import Model
+from distillkit.recipe.plugins import Trusted, trusted_places
 
 
-def load_model(path: PathLike, device: str = "auto") -> Model:
-    """A saved model folder, or an exported ONNX file (which runs on the CPU)."""
+def load_model(path: PathLike, device: str = "auto", trust_code: Trusted = ()) -> Model:
+    """A saved model folder, or an exported ONNX file (which runs on the CPU).
+
+    `trust_code` names the file of a teacher that came from a function, without which its folder does not load.
+    """
     if Path(path).is_file():
         from distillkit.models.onnx_model import OnnxModel
 
@@ -16,4 +20,4 @@ def load_model(path: PathLike, device: str = "auto") -> Model:
     from distillkit.models.saved import load_encoder
     from distillkit.models.torch_model import TorchModel
 
-    return TorchModel(load_encoder(Path(path)).place(choose_device(device)))
+    return TorchModel(load_encoder(Path(path), trusted_places(trust_code)).place(choose_device(device)))

@@ -16,8 +16,9 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from torch import Tensor, nn
 
 from distillkit.errors import DistillkitError, first_line
+from distillkit.files import checksum
 from distillkit.models.encoder import Encoder
-from distillkit.models.onnx_model import BACKGROUND_KEY, INPUT, OUTPUT, SPEC_KEY
+from distillkit.models.onnx_model import BACKGROUND_KEY, CHECKSUM_KEY, INPUT, OUTPUT, SPEC_KEY
 
 
 class _Graph(nn.Module):
@@ -63,14 +64,20 @@ def trace(encoder: Encoder, compute: Callable[[Encoder, Tensor], Tensor], exampl
 
 
 def to_onnx(encoder: Encoder) -> onnx.ModelProto:
-    """(batch, size, size, 3) uint8 -> embeddings, with all that a user of the file needs in its metadata."""
-    example = torch.zeros(2, encoder.size, encoder.size, 3, dtype=torch.uint8)
+    """(batch, height, width, 3) uint8 -> embeddings, with all that a user of the file needs in its metadata."""
+    example = torch.zeros(2, *encoder.spec.preprocessing.shape, 3, dtype=torch.uint8)
     graph = trace(encoder, lambda model, pixels: model(pixels.permute(0, 3, 1, 2).float() / 255).embedding, example)
-    metadata = {SPEC_KEY: encoder.spec.model_dump_json()}
+    metadata = {SPEC_KEY: encoder.spec.to_json()}
     if encoder.background is not None:
         metadata[BACKGROUND_KEY] = base64.b64encode(encoder.background.numpy().astype("<f2").tobytes()).decode()
     onnx.helper.set_model_props(graph, metadata)
     return graph
+
+
+def with_checksum(serialised: bytes) -> bytes:
+    """Protobuf merges messages that follow one another, so the entry can come after the bytes that it covers."""
+    entry = onnx.StringStringEntryProto(key=CHECKSUM_KEY, value=checksum(serialised))
+    return serialised + onnx.ModelProto(metadata_props=[entry]).SerializeToString()
 
 
 class _Calibration(CalibrationDataReader):

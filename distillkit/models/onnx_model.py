@@ -7,15 +7,18 @@ import numpy as np
 import onnxruntime
 
 from distillkit.errors import DistillkitError
+from distillkit.files import checksum
 from distillkit.models.base import Model, cpu_batch
 from distillkit.models.spec import ModelSpec
 from distillkit.threads import cpu_count
 
 INPUT, OUTPUT = "pixels", "embeddings"
 SPEC_KEY, BACKGROUND_KEY = "distillkit", "distillkit.background"
+CHECKSUM_KEY = "distillkit.xxh3_128"
+CHECKSUM_BYTES = 2 + 2 + len(CHECKSUM_KEY) + 2 + 32  # the entry, its key and its value each have a tag and a length
 
 
-def open_session(model: Path | bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
+def open_session(model: bytes, threads: int | None = None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or cpu_count()
     options.log_severity_level = 3
@@ -26,8 +29,12 @@ def open_session(model: Path | bytes, threads: int | None = None) -> onnxruntime
 
 class OnnxModel(Model):
     def __init__(self, path: Path) -> None:
+        data = path.read_bytes()
+        covered, entry = memoryview(data)[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
+        if CHECKSUM_KEY.encode() in entry and not entry.endswith(checksum(covered).encode()):
+            raise DistillkitError(f"{path} is damaged, or was edited after its export: its checksum does not match")
         try:
-            self._session = open_session(path)
+            self._session = open_session(data)
         except Exception as error:  # onnxruntime's errors share no base class
             raise DistillkitError(f"{path} is not a readable ONNX model") from error
         metadata = self._session.get_modelmeta().custom_metadata_map

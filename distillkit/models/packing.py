@@ -11,10 +11,17 @@ from torch import Tensor, nn
 
 class PackedConv(nn.Conv2d):
     _packed: tuple[torch.Size, Tensor] | None = None  # the best layout depends on the input's shape
+    _works = True  # the operators are private to torch, so any release may rename them or change their arguments
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dtype != torch.float32:  # under a caller's autocast
-            return super().forward(input)
+        if self._works and input.dtype == torch.float32:  # it is not, under a caller's autocast
+            try:
+                return self._packed_forward(input)
+            except (AttributeError, RuntimeError, TypeError):
+                self._works = False
+        return super().forward(input)
+
+    def _packed_forward(self, input: Tensor) -> Tensor:
         geometry = self.padding, self.stride, self.dilation, self.groups
         # torch.compile emits these two operators for a frozen convolution, but takes seconds to start.
         if not (packed := self._packed) or packed[0] != input.shape:

@@ -1,5 +1,6 @@
 """A model's description: everything but its weights. Nothing here imports torch."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +12,7 @@ from distillkit.errors import DistillkitError
 from distillkit.files import parse_versioned
 from distillkit.recipe.schema import Pool
 
-MODEL_FORMAT = 2  # 2 added extra_pool
+MODEL_FORMAT = 3  # 2 added extra_pool; 3 added fit, aspect, distilled_at and checksums
 USUAL_CROP = 0.875
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 
@@ -19,34 +20,68 @@ WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 class Preprocessing(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    size: PositiveInt
-    # The short side is resized to size / crop_fraction and the centre cut out. None squashes the whole image.
-    crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = USUAL_CROP
+    size: PositiveInt  # the input's width
+    aspect: PositiveFloat = 1  # its height / width
+    # The image is resized to the input's shape / crop_fraction and the centre cut out. None squashes the whole image.
+    crop_fraction: Annotated[float, Field(gt=0, le=2)] | None = USUAL_CROP
+    # How it is resized: so that it covers that shape, is stretched to it, or lies within it on the mean colour.
+    fit: Literal["crop", "squash", "pad"] = "crop"
     interpolation: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The input's height and width."""
+        return round(self.size * self.aspect), self.size
+
+    @property
+    def framing(self) -> dict[str, object]:
+        """What decides the part of an image that the model sees."""
+        return {"crop_fraction": self.crop_fraction, "fit": self.fit, "aspect": self.aspect}
+
+    @property
     def decode_size(self) -> int:
         """Decoding well above the needed size leaves the final filter enough to work with."""
-        return round(self.size * max(1.6, 1.4 / (self.crop_fraction or 1)))
+        return round(max(self.shape) * max(1.6, 1.4 / (self.crop_fraction or 1)))
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        """The colour of what lies beyond the image."""
+        return tuple(round(255 * value) for value in self.mean) if self.fit == "pad" else (0, 0, 0)
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        """The image's width and height before the centre is cut out, rounded as torchvision and timm round them."""
+        if self.crop_fraction is None:
+            return self.shape[::-1]
+        tall, wide = (int(side / self.crop_fraction + 1e-6) for side in self.shape)
+        if self.fit == "squash":
+            return wide, tall
+        if self.fit == "crop" and wide == tall:
+            return wide * width // min(width, height), wide * height // min(width, height)
+        shrink = (max if self.fit == "pad" else min)(width / wide, height / tall)
+        return max(1, round(width / shrink)), max(1, round(height / shrink))
+
+    def _corner(self, resized: tuple[int, int]) -> list[int]:
+        """Where the input starts in the resized image; below zero where it is padded."""
+        spare = (side - wanted for side, wanted in zip(resized, self.shape[::-1]))
+        return [round(extra / 2) if extra >= 0 else -(-extra // 2) for extra in spare]
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The part of the image that the model sees, rounded as torchvision's Resize and CenterCrop round it."""
-        if self.crop_fraction is None:
-            return 0, 0, width, height
-        short = int(self.size / self.crop_fraction + 1e-6)
-        edges = []
-        for side in (width, height):
-            resized = short * side // min(width, height)
-            start = round((resized - self.size) / 2)
-            edges.append((start * side / resized, (start + self.size) * side / resized))
-        return edges[0][0], edges[1][0], edges[0][1], edges[1][1]
+        """The part of the image that the model sees. It reaches beyond an image that is padded."""
+        wide, tall = self._resized(width, height)
+        (left, top), (rows, columns) = self._corner((wide, tall)), self.shape
+        return left * width / wide, top * height / tall, (left + columns) * width / wide, (top + rows) * height / tall
 
     def pixels(self, image: Image.Image) -> np.ndarray:
-        """(size, size, 3) uint8."""
-        resample = Image.Resampling[self.interpolation.upper()]
-        return np.asarray(image.resize((self.size, self.size), resample, self.box(*image.size)))
+        """(height, width, 3) uint8."""
+        resample, wanted = Image.Resampling[self.interpolation.upper()], self.shape[::-1]
+        resized = self._resized(*image.size)
+        if resized[0] >= wanted[0] and resized[1] >= wanted[1]:
+            return np.asarray(image.resize(wanted, resample, self.box(*image.size)))
+        canvas, (left, top) = Image.new("RGB", wanted, self.fill), self._corner(resized)
+        canvas.paste(image.resize(resized, resample), (-left, -top))
+        return np.asarray(canvas)
 
 
 class ModelSpec(BaseModel):
@@ -66,14 +101,18 @@ class ModelSpec(BaseModel):
     normalize: bool = True
     preprocessing: Preprocessing
     space: str = ""
+    distilled_at: int | None = None  # the size at which it was taught its teacher's space
 
     @classmethod
     def parse(cls, text: str | bytes, source: object) -> "ModelSpec":
+        stored = parse_versioned(text, MODEL_FORMAT, source)
         try:
-            return cls.model_validate(parse_versioned(text, MODEL_FORMAT, source) | {"format": MODEL_FORMAT})
+            spec = cls.model_validate(stored | {"format": MODEL_FORMAT})
         except ValidationError as error:
             found = error.errors()[0]
             raise DistillkitError(f"{source} is damaged: {'.'.join(map(str, found['loc']))}: {found['msg']}") from None
+        # Earlier formats do not say. `restore_encoder` can tell from the weights.
+        return spec if "distilled_at" in stored else spec.model_copy(update={"distilled_at": spec.preprocessing.size})
 
     @classmethod
     def of_folder(cls, folder: Path) -> "ModelSpec":
@@ -82,6 +121,9 @@ class ModelSpec(BaseModel):
             reason = f"has no {DESCRIPTION}" if folder.exists() else "does not exist"
             raise DistillkitError(f"the model {folder} {reason}" + (f"; did you mean {inside}?" if inside else ""))
         return cls.parse((folder / DESCRIPTION).read_bytes(), folder / DESCRIPTION)
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=2) + "\n"  # pydantic's own refuses a path that is not UTF-8
 
     def preprocessed(self, **changes: object) -> "ModelSpec":
         return self.model_copy(update={"preprocessing": self.preprocessing.model_copy(update=changes)})

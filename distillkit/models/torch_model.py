@@ -29,7 +29,7 @@ def frozen_copy(encoder: Encoder, packed: bool = False) -> Encoder:
     if packed:
         pack_convolutions(frozen)
     # Being declared next to each other does not prove that one feeds the other, so compare the results.
-    probe = torch.rand(1, 3, encoder.size, encoder.size, generator=torch.Generator().manual_seed(0)).to(encoder.device)
+    probe = torch.rand(encoder.blank().shape, generator=torch.Generator().manual_seed(0)).to(encoder.device)
     with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
         expected, found = encoder(probe).raw, frozen.place(encoder.device)(probe).raw
     tolerance = 1e-4 if encoder.device.type == "cpu" else 1e-2  # cuDNN multiplies in TF32

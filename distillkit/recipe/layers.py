@@ -137,6 +137,8 @@ def _spare_teacher(inherited: Layer, layer: Layer) -> Layer:
 
 def _alternatives(inherited: Layer, path: tuple[str, ...], key: str, value: Any) -> tuple[str, ...]:
     """The inherited keys that setting this one clears."""
+    if value is None:
+        return ("whiten_stages", "whiten_pool") if (path, key) == (("student",), "whiten") else ()
     if len(path) == 2 and path[0] == "phases":
         return {"steps": ("epochs", "epoch_images"), "epochs": ("steps",)}.get(key, ())
     if (path, key) == (("data",), "root") and inherited.get("layout") == "demo":
@@ -149,9 +151,7 @@ def _alternatives(inherited: Layer, path: tuple[str, ...], key: str, value: Any)
 
 
 def _merge(inherited: Layer, layer: Layer, path: tuple[str, ...]) -> Layer:
-    cleared = {
-        old for key, value in layer.items() if value is not None for old in _alternatives(inherited, path, key, value)
-    }
+    cleared = {old for key, value in layer.items() for old in _alternatives(inherited, path, key, value)}
     merged = {key: value for key, value in inherited.items() if key not in cleared}
     for key, value in layer.items():
         if value is None and key in inherited:

@@ -3,22 +3,75 @@
 import ast
 import importlib
 import inspect
+import os
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from distillkit.errors import DistillkitError, did_you_mean
-from distillkit.files import digest, file_digest
+from distillkit.files import PathLike, digest, file_digest
+
+Trusted = PathLike | Iterable[PathLike]  # the files or modules that the user lets stored data run
 
 
 def import_object(reference: str) -> Any:
     """Errors raised by the user's own code pass through with their traceback."""
     place, _, name = reference.rpartition(":")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    module = _import(place)
     if not hasattr(module, name):
         raise DistillkitError(f"{place} has no {name!r}{did_you_mean(name, vars(module))}")
     return getattr(module, name)
+
+
+def trusted_places(trust_code: Trusted) -> tuple[str, ...]:
+    """Absolute paths and module names."""
+    given = [trust_code] if isinstance(trust_code, str | os.PathLike) else trust_code
+    places = tuple(os.path.abspath(place) if str(place).endswith(".py") else str(place) for place in given)
+    for place in places:
+        if place.endswith(".py") and not os.path.isfile(place):
+            raise DistillkitError(f"{place} does not exist")
+    return places
+
+
+def find_trusted(reference: str, code_digest: str | None, trusted: Sequence[str], source: object) -> str:
+    """The reference, in code that the user named, of the function that stored data names.
+
+    The stored place is never imported. It only picks among the user's, so the code may have moved.
+    """
+    stored, _, name = reference.rpartition(":")
+    places = [stored if _is_file_of(stored, place) else place for place in trusted]
+    named = [place for place in places if os.path.basename(place) == stored.replace("\\", "/").rpartition("/")[2]]
+    for place in named or places:
+        module = _import(place)
+        function = getattr(module, name, None)
+        # A notebook has no file to have a digest.
+        is_same = source_digest(function) == code_digest if code_digest else inspect.getmodule(function) is module
+        if callable(function) and is_same:
+            return f"{place}:{name}"
+    if named:
+        raise DistillkitError(f"{named[0]} has changed since {source} was saved, so its embeddings could differ")
+    raise DistillkitError(
+        f"{source} needs the code {reference}, and stored data runs no code by itself. "
+        f"If you trust that code, pass --trust-code {stored} (in Python, trust_code=)"
+    )
+
+
+def _is_file_of(module: str, place: str) -> bool:
+    """Whether importing this module would run this file, found without importing anything."""
+    relative = Path(*module.split("."))
+    if not place.endswith(".py") or not all(part.isidentifier() for part in module.split(".")):
+        return False
+    for folder in sys.path:
+        for file in (Path(folder, relative, "__init__.py"), Path(folder, f"{relative}.py")):
+            if file.is_file():
+                return file.samefile(place)
+    return False
+
+
+def _import(place: str) -> ModuleType:
+    return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
 
 
 def _import_module(name: str) -> ModuleType:

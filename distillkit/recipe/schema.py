@@ -88,6 +88,8 @@ class Student(Network):
         self._check_source()
         if self.init and (self.backbone or self.weights):
             raise ValueError("`init: teacher` and a backbone or weights of its own are alternatives")
+        if not self.whiten and (self.whiten_stages or self.whiten_pool):
+            raise ValueError("whiten_stages and whiten_pool do nothing without whiten; set it, or remove them")
         if not self.backbone and not self.is_saved_model:
             if self.weights:
                 raise ValueError("a weights file needs its backbone named")
@@ -195,6 +197,8 @@ class Recipe(Strict):
             raise ValueError("teacher: missing; only a student with its own backbone can do without one")
         if not self.teacher and self.student and isinstance(self.student.zoom, float):
             raise ValueError("student.zoom: it is measured against the teacher's view, and there is no teacher")
+        if not self.teacher and self.data.gallery_embeddings:
+            raise ValueError("data.gallery_embeddings: they stand for the teacher's, and there is no teacher")
         for name, phase in self.phases.items():
             for role in phase.learn:
                 if getattr(self, role) is None:

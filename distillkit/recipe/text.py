@@ -12,6 +12,7 @@ from distillkit.errors import DistillkitError
 MAX_BYTES = 256_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+CHARACTERS_A_VALUE = 32  # a long text counts as several values
 
 
 def _yaml() -> YAML:
@@ -47,14 +48,18 @@ def _check_limits(text: str | bytes, source: object) -> None:
             if isinstance(event, events.CollectionEndEvent):
                 anchor, values, inner = unclosed.pop()
                 values, depth = anchors[anchor] = values, inner + 1
+            elif isinstance(event, events.ScalarEvent):
+                values, depth = anchors[event.anchor] = 1 + len(event.value) // CHARACTERS_A_VALUE, 0
             else:
-                values, depth = anchors.get(event.anchor, (1, 0)) if isinstance(event, events.AliasEvent) else (1, 0)
+                values, depth = anchors.get(event.anchor, (1, 0))
             parent, so_far, deepest = unclosed.pop()
             unclosed.append((parent, so_far + values, max(deepest, depth)))
         if len(unclosed) + unclosed[-1][2] > MAX_DEPTH + 1:
             raise DistillkitError(f"{source} is nested more than {MAX_DEPTH} deep")
         if unclosed[-1][1] > MAX_VALUES:
-            raise DistillkitError(f"{source} has over {MAX_VALUES} values once its aliases are expanded")
+            raise DistillkitError(
+                f"{source} has over {MAX_VALUES} values, or as much text, once its aliases are expanded"
+            )
 
 
 def _unshared(value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from distillkit.errors import DistillkitError, RecipeError, did_you_mean
+from distillkit.errors import DistillkitError, RecipeError, did_you_mean, shortened
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -37,7 +37,7 @@ def _explain(error: ValidationError, schema: type[BaseModel], prefix: str) -> li
         else:
             expected = found["msg"].removeprefix("Input ").partition(" or instance of")[0]
             choices = found.get("ctx", {}).get("expected", "").split("'")[1::2]
-            text = f"{expected}, not {given!r}{did_you_mean(given, choices)}"
+            text = f"{expected}, not {shortened(repr(given))}{did_you_mean(given, choices)}"
         key = ".".join([prefix, *path] if prefix else path)
         messages[key] = f"{messages[key]}; or {text}" if key in messages else text
     return [f"{key}: {text}" if key else text for key, text in messages.items()]

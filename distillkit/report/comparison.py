@@ -1,17 +1,20 @@
 """A comparison's summary, and its table, files and page."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
 from distillkit.evaluation.significance import CONFIDENCE, BySeed, beats, paired_difference, winner
-from distillkit.files import write_json, write_text
-from distillkit.report.page import Gallery, write_page
+from distillkit.report.page import Gallery, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
-from distillkit.report.runs import phase_curves
+from distillkit.report.runs import phase_curves, read_log
 from distillkit.report.tables import METRIC_TITLES, Table, judged_setting, percent, query_cost, to_csv
+
+FILES = ("results.json", "results.md", "results.csv", "report.html")
+MIN_GAP = 0.02  # a share of less than two points says nothing
 
 
 @dataclass
@@ -25,13 +28,51 @@ def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, 
     rows: list[dict[str, Any]] = [
         {"name": name, "errors": row.errors} | _describe(row, setting) for name, row in results.items()
     ]
-    scores = {row["name"]: row["scores"] for row in rows if "scores" in row}
-    baseline = rows[0].get("scores", {})
+    scored = [row for row in rows if "scores" in row]
+    # Agreement measures a row against its own teacher, and a teacher alone agrees with itself.
+    comparable = [row for row in scored if _shares_truth(results[row["name"]], results[scored[0]["name"]], row)]
+    baseline = rows[0]["scores"] if rows[0] in comparable else {}
     for row in (row for row in rows[1:] if "scores" in row):
-        row["difference"] = paired_difference(row["scores"], baseline)
-        row["verdict"] = _verdict(row["scores"], baseline)
+        row["difference"] = paired_difference(row["scores"], baseline) if row in comparable else None
+        row["verdict"] = _verdict(row["scores"], baseline) if row in comparable else "not comparable"
     run = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
-    return {"metric": run.get("headline"), "scored_on": run.get("scored_on"), "winner": winner(scores), "rows": rows}
+    gap = _gap(comparable, run.get("headline"))
+    for row in scored:
+        closes = gap and row in comparable and row["setting"] == "asymmetric"
+        row["gap_closed"] = (row["mean"] - gap["naive"]) / (gap["teacher"] - gap["naive"]) if gap and closes else None
+    return {
+        "metric": run.get("headline"),
+        "scored_on": run.get("scored_on"),
+        "winner": winner({row["name"]: row["scores"] for row in scored}) if comparable == scored else None,
+        "comparable": comparable == scored,
+        "gap": gap,
+        "rows": rows,
+    }
+
+
+def _shares_truth(row: RowResults, first: RowResults, described: dict[str, Any]) -> bool:
+    teachers = [
+        (row.metrics[seed].get("agreement_with"), first.metrics[seed].get("agreement_with"))
+        for seed in row.metrics.keys() & first.metrics.keys()
+    ]
+    judges_itself = described["setting"] == "teacher" and any(ours for ours, _ in teachers)
+    return all(ours == theirs for ours, theirs in teachers) and not judges_itself
+
+
+def _gap(rows: list[dict[str, Any]], metric: str | None) -> dict[str, Any] | None:
+    """From the best score that needs no training up to the teacher's, at the first row's teacher and query size."""
+    having = [row for row in rows if "naive" in row["retrieval"]]
+    if not having:
+        return None
+    teacher = having[0]["retrieval"]["teacher"][metric]
+    alike = [
+        row
+        for row in having
+        if row["size"] == having[0]["size"] and math.isclose(row["retrieval"]["teacher"][metric], teacher, abs_tol=1e-3)
+    ]
+    best = max(alike, key=lambda row: row["retrieval"]["naive"][metric])
+    naive = best["retrieval"]["naive"][metric]
+    return {"naive": naive, "teacher": teacher, "row": best["name"]} if teacher - naive >= MIN_GAP else None
 
 
 def _verdict(scores: BySeed, baseline: BySeed) -> str:
@@ -50,7 +91,6 @@ def _describe(row: RowResults, setting: str | None) -> dict[str, Any]:
     assert setting
     scores = {seed: run["retrieval"][setting][metric] for seed, run in row.metrics.items()}
     means = {name: _mean([run["retrieval"][name] for run in runs]) for name in shared}
-    gap = means["teacher"][metric] - means["naive"][metric] if "naive" in means and setting == "asymmetric" else 0
     costs = [query_cost(run, "student" if setting == "untrained" else setting) or {} for run in runs]
     phases = {
         name: fmean(r["phases"][name]["seconds"] + r["phases"][name]["cached_seconds"] for r in runs)
@@ -61,7 +101,7 @@ def _describe(row: RowResults, setting: str | None) -> dict[str, Any]:
         "scores": scores,
         "mean": means[setting][metric],
         "std": stdev(scores.values()) if len(scores) > 1 else None,
-        "gap_closed": (means[setting][metric] - means["naive"][metric]) / gap if gap > 0 else None,
+        "size": costs[0]["size"],
         "gflops": costs[0]["gflops"],
         "latency_ms": median(cost["latency_ms"] for cost in costs),
         "training_seconds": sum(phases.values()),
@@ -123,9 +163,12 @@ def comparison_table(summary: dict[str, Any]) -> Table:
         "training s",
     ]
     outcome = f"Winner: {summary['winner']}." if summary["winner"] else "No row beats all the others beyond the noise."
+    if not summary["comparable"]:
+        outcome = "No winner: without labels a row is scored against its own teacher, and these rows do not share one."
     notes = [
         f"In %, on {summary['scored_on']} data: mean ± standard deviation over seeds, and the paired difference from "
         f"the first row with its {CONFIDENCE:.0%} interval. Training time is by phase, cached work included.",
+        *([_gap_note(summary["gap"])] if summary["gap"] else []),
         *([outcome] if len(rows) > 1 else []),
         *(
             f"{row['name']}, seed {seed}, failed: {' '.join(error.split())}"
@@ -136,21 +179,33 @@ def comparison_table(summary: dict[str, Any]) -> Table:
     return Table(header, rows, notes)
 
 
-def write_comparison(folder: Path, summary: dict[str, Any], logs: dict[str, Path], galleries: list[Gallery]) -> None:
+def _gap_note(gap: dict[str, Any]) -> str:
+    return (
+        f"The gap runs from {percent(gap['naive'])}, the naive score of the row {gap['row']}, "
+        f"to the teacher's {percent(gap['teacher'])}."
+    )
+
+
+def comparison_files(
+    title: str, summary: dict[str, Any], logs: dict[str, Path], galleries: list[Gallery]
+) -> dict[str, str]:
+    """The text of each of `FILES`."""
     table, scored = comparison_table(summary), [row for row in summary["rows"] if "mean" in row]
-    write_json(folder / "results.json", summary)
-    write_text(folder / "results.md", table.markdown())
-    write_text(folder / "results.csv", to_csv([_record(row) for row in summary["rows"]]))
     by_phase: dict[str, Curves] = {}
     for name, log in logs.items():
-        for phase, curves in phase_curves([json.loads(line) for line in log.read_bytes().splitlines()]).items():
+        for phase, curves in phase_curves(read_log(log)).items():
             by_phase.setdefault(phase, {})[name] = curves["loss"]
     points = [(row["name"], row["gflops"], row["mean"], row["std"] or 0) for row in scored]
     plots = {
         "Score against query cost": [score_against_cost(points, METRIC_TITLES[summary["metric"]])] if points else [],
         "Total loss, first seed": [loss_curves(phase, curves) for phase, curves in by_phase.items()],
     }
-    write_page(folder / "report.html", folder.resolve().name, [table], plots, galleries)
+    return {
+        "results.json": json.dumps(summary, indent=2) + "\n",
+        "results.md": table.markdown(),
+        "results.csv": to_csv([_record(row) for row in summary["rows"]]),
+        "report.html": render_page(title, [table], plots, galleries),
+    }
 
 
 def _record(row: dict[str, Any]) -> dict[str, Any]:

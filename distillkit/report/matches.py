@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from distillkit.files import write_file
 from distillkit.report.tables import Table
 from distillkit.threads import map_ahead
 
@@ -12,17 +13,34 @@ def _verdict(result: dict[str, Any]) -> str:
     return "no source" if result["status"] == "no_source" else f"unreadable: {result['reason']}"
 
 
+def caveats(results: list[dict[str, Any]]) -> list[str]:
+    """What holds for all of these results, in words."""
+    stated = {key: value for result in results for key, value in result.items()}
+    notes = []
+    if sizes := stated.get("size_mismatch"):
+        notes.append(
+            f"The query model works at {sizes['query']} px and the index was made at {sizes['index']} px. It was not "
+            "distilled for that, so the matches may be poor."
+        )
+    if reason := stated.get("no_threshold"):
+        cause = "not calibrated" if reason == "not_calibrated" else "calibrated for another query model only"
+        notes.append(f"The index is {cause}, so the nearest images are listed however far they are.")
+    if stated.get("stale_threshold"):
+        notes.append("The index has grown since it was calibrated, so more strangers match by chance.")
+    return notes
+
+
 def matches_table(results: list[dict[str, Any]]) -> Table:
     rows = []
     for result in results:
         found = [[f"{rank}", f"{m['score']:.3f}", m["path"]] for rank, m in enumerate(result["matches"], 1)]
         for number, cells in enumerate(found or [["", "", _verdict(result)]]):
             rows.append(["" if number else result["query"], *cells])
-    return Table(["query", "rank", "score", "match"], rows)
+    return Table(["query", "rank", "score", "match"], rows, caveats(results))
 
 
 def write_contact_sheet(path: Path, results: list[dict[str, Any]]) -> None:
-    from distillkit.report.page import Gallery, Strip, file_tile, write_page
+    from distillkit.report.page import Gallery, Strip, file_tile, render_page
 
     # An image that many queries match is decoded once, and several are decoded at a time.
     shown = [name for result in results for name in (result["query"], *(m["path"] for m in result["matches"]))]
@@ -34,5 +52,5 @@ def write_contact_sheet(path: Path, results: list[dict[str, Any]]) -> None:
         tiles = [replace(tile, caption=f"{score:.3f} {tile.caption}") for tile, score in scored]
         return [Strip("query", [by_name[result["query"]]]), Strip("matches" if tiles else _verdict(result), tiles)]
 
-    gallery = Gallery("Matches", "Each caption has the score and the file's name.", list(map(sample, results)))
-    write_page(path, "Search results", galleries=[gallery])
+    note = " ".join(["Each caption has the score and the file's name.", *caveats(results)])
+    write_file(path, render_page("Search results", galleries=[Gallery("Matches", note, list(map(sample, results)))]))

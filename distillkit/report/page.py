@@ -11,7 +11,6 @@ from PIL import Image
 
 from distillkit.data.images import load_image
 from distillkit.errors import UnreadableImage
-from distillkit.files import write_text
 from distillkit.report.tables import Table
 
 THUMBNAIL = 128
@@ -57,14 +56,13 @@ def file_tile(path: str, caption: str, mark: str = "") -> Tile:
     return Tile(picture_uri(picture), caption, Path(path).name, mark)
 
 
-def write_page(
-    path: Path,
+def render_page(
     title: str,
     tables: Sequence[Table] = (),
     plots: Mapping[str, Sequence[str]] | None = None,
     galleries: Sequence[Gallery] = (),
     recipe: str = "",
-) -> None:
+) -> str:
     templates = Environment(loader=PackageLoader("distillkit.report"), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("page.html")
-    write_text(path, page.render(title=title, tables=tables, plots=plots or {}, galleries=galleries, recipe=recipe))
+    return page.render(title=title, tables=tables, plots=plots or {}, galleries=galleries, recipe=recipe)

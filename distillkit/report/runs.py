@@ -1,13 +1,24 @@
 """The report of one run."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from distillkit.report.page import Gallery, write_page
+from distillkit.report.page import Gallery, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
 from distillkit.report.tables import METRIC_TITLES, edits_table, query_cost, run_table
 
 NOT_TERMS = ("phase", "step", "seconds", "grad_norm", "resumed_at")
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The lines that are whole. A log only draws curves, so a damaged one stops nothing."""
+    lines = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
 
 
 def phase_curves(log: list[dict[str, Any]]) -> dict[str, Curves]:
@@ -21,9 +32,9 @@ def phase_curves(log: list[dict[str, Any]]) -> dict[str, Curves]:
     return {phase: dict(curves) for phase, curves in phases.items()}
 
 
-def write_run_report(
-    path: Path, title: str, metrics: dict[str, Any], log: list[dict[str, Any]], galleries: list[Gallery], recipe: str
-) -> None:
+def run_report(
+    title: str, metrics: dict[str, Any], log: list[dict[str, Any]], galleries: list[Gallery], recipe: str
+) -> str:
     headline = metrics["headline"]
     points = [
         (setting, cost["gflops"], scores[headline], 0.0)
@@ -34,4 +45,4 @@ def write_run_report(
         "Score against query cost": [score_against_cost(points, METRIC_TITLES[headline])],
         "Losses": [loss_curves(phase, curves) for phase, curves in phase_curves(log).items()],
     }
-    write_page(path, title, list(filter(None, (run_table(metrics), edits_table(metrics)))), plots, galleries, recipe)
+    return render_page(title, list(filter(None, (run_table(metrics), edits_table(metrics)))), plots, galleries, recipe)

@@ -95,12 +95,16 @@ def run_table(metrics: dict[str, Any]) -> Table:
         "queries_without_positive": "queries have no positive and are left out",
         "unreadable": "unreadable images are left out",
         "in_train_and_test": "images were both in the training data and held out",
+        "repeated": "held-out files repeat another's bytes, and count once",
+        "trained_on_left_out": "images were trained on, and are left out",
         "test_images_trained_on": "scored images were trained on, so the scores are too good",
     }
     notes = [f"Scores in %, on {data['test_images']} {metrics['scored_on']} images."]
     notes += [f"{data[key]} {text}." for key, text in counts.items() if data.get(key)]
     if zooms := [phase["zoom"] for phase in metrics.get("phases", {}).values() if phase.get("zoom", 1) != 1]:
         notes.append(f"The student zooms in on the middle {1 / zooms[-1]:.0%} of each side of the teacher's view.")
+        if metrics.get("scoring"):
+            notes.append("So do naive and untrained.")
     return Table(["setting", *(METRIC_TITLES[name] for name in names), "query px", "GFLOPs", "ms"], rows, notes)
 
 

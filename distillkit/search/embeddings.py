@@ -9,9 +9,10 @@ import numpy as np
 from distillkit.console import log
 from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError
-from distillkit.files import PathLike, refuse_to_replace, replacing
+from distillkit.files import PathLike, check_output_file, replacing
 from distillkit.models.base import Model, readable_in
 from distillkit.models.loading import load_model
+from distillkit.recipe.plugins import Trusted
 
 
 def embed_files(model: Model, paths: Sequence[str]) -> tuple[list[str], np.ndarray]:
@@ -22,12 +23,17 @@ def embed_files(model: Model, paths: Sequence[str]) -> tuple[list[str], np.ndarr
 
 
 def embed(
-    model: PathLike, images: PathLike | Iterable[PathLike], out: PathLike, device: str = "auto", overwrite: bool = False
+    model: PathLike,
+    images: PathLike | Iterable[PathLike],
+    out: PathLike,
+    device: str = "auto",
+    overwrite: bool = False,
+    trust_code: Trusted = (),
 ) -> dict[str, Any]:
     """Write an .npz with the arrays `embeddings`, `paths` and `space`."""
-    refuse_to_replace(Path(out), overwrite)
+    check_output_file(Path(out), (".npz",), overwrite)
     found = find_images(images)
-    loaded = load_model(model, device)
+    loaded = load_model(model, device, trust_code)
     paths, vectors = embed_files(loaded, found)
     if not paths:
         raise DistillkitError("none of the images could be read")

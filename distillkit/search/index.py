@@ -1,8 +1,10 @@
 """Searching an index."""
 
 import math
+import os
+import threading
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,37 +13,93 @@ from PIL import Image
 
 from distillkit.console import log, progress
 from distillkit.data.images import ImageLike
+from distillkit.data.inspection import stamp_of
 from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError, some
 from distillkit.evaluation.neighbours import ROWS_AT_ONCE, pair_scores
-from distillkit.files import PathLike, claim_folder, file_digest
-from distillkit.models.base import one_or_many, readable_in
+from distillkit.files import PathLike, file_digest
+from distillkit.ledger import claim_folder
+from distillkit.models.base import Model, one_or_many, readable_in
 from distillkit.models.loading import load_model
+from distillkit.models.spec import ModelSpec
+from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.search.embeddings import embed_files
-from distillkit.search.store import CHUNK, MARKER, Store, model_identity
+from distillkit.search.layout import MARKER, has_intact_copy, model_identity, read_description, recognise_index
+from distillkit.search.store import CHUNK, Store
 
 Match = dict[str, Any]  # path, score
 DUPLICATE_NEIGHBOURS = 16
 
 
 class Index:
-    """An open index, with the model that embeds its queries: its own, unless another of its space is named."""
+    """An open index, with the model that embeds its queries: its own, unless another of its space is named.
 
-    def __init__(self, path: PathLike, model: PathLike | None = None, device: str = "auto") -> None:
-        self._store = Store(Path(path))
-        self._model_path = Path(model or self._store.model)
-        self.model = load_model(self._model_path, device)
-        ours, theirs = self._store.description["space"], self.model.spec.space
-        if ours != theirs:
-            self.close()
+    It follows updates, and an index that replaces it. `trust_code` names the file of a model that came from a function.
+    """
+
+    def __init__(
+        self, path: PathLike, model: PathLike | None = None, device: str = "auto", trust_code: Trusted = ()
+    ) -> None:
+        self._folder, self._device, self._trusted = Path(path).absolute(), device, trusted_places(trust_code)
+        self._brings_model, self._model_identity = bool(model), ""
+        if model:
+            read_description(self._folder)  # a wrong path is then reported before torch is loaded
+            self.model = load_model(model, device, self._trusted)
+            self._model_identity = model_identity(Path(model))
+        self._turn = threading.RLock()
+        self._opened = ""  # the stamp of index.json
+        self._follow()
+        self._first_space = self.model.spec.space
+
+    def _follow(self) -> Model:
+        """Open the index that is in the folder now, unless that one is open."""
+        with self._turn:
+            while (stamp := self._stamp()) != self._opened:
+                try:
+                    self._open()
+                    self._opened = stamp
+                except DistillkitError:
+                    if stamp == self._stamp():  # otherwise it was replaced meanwhile
+                        raise
+            return self.model
+
+    def _stamp(self) -> str:
+        with suppress(OSError):
+            return stamp_of(os.stat(self._folder / MARKER))
+        return "missing"
+
+    def _open(self) -> None:
+        description = read_description(self._folder)
+        copy = self._folder / description.copy_name
+        if not self._brings_model and self._model_identity != description.model:
+            if not has_intact_copy(self._folder, description):
+                raise DistillkitError(f"{copy} is missing or damaged; `distillkit index` copies the model again")
+            self.model, self._model_identity = load_model(copy, self._device, self._trusted), description.model
+        if description.space != self.model.spec.space:
             raise DistillkitError(
-                f"{model} embeds into the space {theirs}, and the index {path} holds the space {ours}, "
-                "so their scores would mean nothing"
+                f"the query model embeds into the space {self.model.spec.space}, and the index {self._folder} holds "
+                f"the space {description.space}, so their scores would mean nothing"
             )
+        if description.size is None and self._brings_model:  # format 1 does not say
+            with suppress(DistillkitError):
+                spec = load_model(copy).spec if copy.is_file() else ModelSpec.of_folder(copy)
+                description.size, description.distilled_at = spec.preprocessing.size, spec.distilled_at
+        store = Store(self._folder, description)
+        if self._opened:
+            self._store.close()
+        self._store: Store = store
         self._structure: tuple[str, Any] = "", None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with self._turn:
+            self._follow()
+            with self._store.transaction():
+                yield
 
     def close(self) -> None:
         self._store.close()
+        self._structure = "", None
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +108,7 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        with self._store.transaction():
+        with self._reading():
             return self._store.count()
 
     def search(self, images: ImageLike | Iterable[ImageLike], k: int = 5) -> list[dict[str, Any]]:
@@ -61,23 +119,45 @@ class Index:
             {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
             for query in queries
         ]
-        vectors = self.model.embed_readable(queries, lambda row, error: results[row].update(reason=error.reason))
+        model = self._follow()
+        vectors = model.embed_readable(queries, lambda row, error: results[row].update(reason=error.reason))
         readable = np.flatnonzero(readable_in(vectors))
-        threshold = self.threshold()
-        for row, matches in zip(readable, self.search_embeddings(vectors[readable], k)):
-            matches = [match for match in matches if not threshold or match["score"] > threshold["score"]]
-            results[row].update(status="match" if matches else "no_source", matches=matches)
-            if threshold and threshold["stale"]:
-                results[row]["stale_threshold"] = True
-        return results
+        with self._reading():
+            if self.model is model:
+                threshold = self._threshold()
+                caveats = self._caveats(threshold)
+                for row, matches in zip(readable, self._checked_matches(vectors[readable], k)):
+                    matches = [match for match in matches if not threshold or match["score"] > threshold["score"]]
+                    results[row].update(status="match" if matches else "no_source", matches=matches, **caveats)
+                return results
+        return self.search(queries, k)  # another model's index has just replaced this one
+
+    def _caveats(self, threshold: dict[str, Any] | None) -> dict[str, Any]:
+        """What a reader of any result must know."""
+        caveats: dict[str, Any] = {}
+        if not threshold:
+            caveats["no_threshold"] = "other_query_model" if self._store.get("thresholds") else "not_calibrated"
+        elif threshold["stale"]:
+            caveats["stale_threshold"] = True
+        size, gallery = self.model.spec.preprocessing.size, self._store.description
+        is_student = self.model.spec.distilled_at == size
+        searches_its_student = gallery.distilled_at == gallery.size and size > (gallery.size or 0)
+        if gallery.size not in (None, size) and not is_student and not searches_its_student:
+            caveats["size_mismatch"] = {"query": size, "index": gallery.size}
+        return caveats
 
     def search_embeddings(self, vectors: np.ndarray, k: int = 5) -> list[list[Match]]:
         """The k best matches of each row, whatever their score."""
+        with self._reading():
+            if self._store.description.space != self._first_space:
+                raise DistillkitError(f"{self._folder} now holds the index of another space; open it again")
+            return self._checked_matches(vectors, k)
+
+    def _checked_matches(self, vectors: np.ndarray, k: int) -> list[list[Match]]:
         vectors = np.ascontiguousarray(vectors, np.float32)
         if vectors.ndim != 2 or vectors.shape[1] != self._store.dim or k < 1 or not np.isfinite(vectors).all():
             raise DistillkitError(f"search needs k >= 1 and finite vectors of shape (n, {self._store.dim})")
-        with self._store.transaction():
-            return list(self._matches(vectors, k))
+        return list(self._matches(vectors, k))
 
     def _matches(self, vectors: np.ndarray, k: int) -> Iterator[list[Match]]:
         # Imported here, because faiss must load after torch.
@@ -102,20 +182,19 @@ class Index:
             return
         paths, exact = self._store.look_up(ids)
         places = ids.searchsorted(np.where(found, candidates, candidates[:, :1]))  # a gap repeats its row's first
-        scores = pair_scores(queries, exact[places], self._store.description["normalize"], self.model.background)
+        scores = pair_scores(queries, exact[places], self._store.description.normalize, self.model.background)
         orders = np.argsort(np.where(found, -scores, np.inf), kind="stable")[:, :k]
         places, scores = (np.take_along_axis(values, orders, 1) for values in (places, scores))
         for count, row_places, row_scores in zip(found.sum(1), places.tolist(), scores.tolist()):
             yield [{"path": paths[place], "score": score} for place, score in zip(row_places[:count], row_scores)]
 
-    @cached_property
-    def _model_identity(self) -> str:
-        return model_identity(self._model_path)
-
     def threshold(self) -> dict[str, Any] | None:
         """The calibration for this query model. It is `stale` once images were added: more of them match by chance."""
-        with self._store.transaction():
-            thresholds, last_id = self._store.get("thresholds"), self._store.last_id()
+        with self._reading():
+            return self._threshold()
+
+    def _threshold(self) -> dict[str, Any] | None:
+        thresholds, last_id = self._store.get("thresholds"), self._store.last_id()
         if not thresholds:
             return None
         if self._model_identity not in thresholds:
@@ -130,12 +209,14 @@ class Index:
         """Set the threshold that, in expectation, at most this share of such sourceless images pass."""
         if not 0 < false_match_rate < 1:
             raise DistillkitError(f"the false-match rate must lie between 0 and 1, not {false_match_rate}")
-        paths, vectors = embed_files(self.model, find_images(images))
+        paths, vectors = embed_files(model := self._follow(), find_images(images))
         passing = math.floor((len(paths) + 1) * false_match_rate + 1e-9)
         if passing < 1:
             needed = math.ceil(1 / false_match_rate - 1 - 1e-9)
             raise DistillkitError(f"a false-match rate of {false_match_rate} needs {needed} images, not {len(paths)}")
-        with claim_folder(self._store.folder, MARKER, False), self._store.transaction():
+        with claim_folder(self._folder, MARKER, False, recognise_index), self._reading():
+            if self.model is not model:
+                raise DistillkitError(f"{self._folder} was replaced meanwhile; calibrate it again")
             digests = {entry.digest for _, entry in self._store.entries().values()}
             if indexed := [path for path in paths if file_digest(path) in digests]:
                 raise DistillkitError(
@@ -160,7 +241,7 @@ class Index:
                 )
             threshold = calibrated["score"]
         groups = DisjointSet()
-        with self._store.transaction(), progress("comparing", self._store.count()) as advance:
+        with self._reading(), progress("comparing", self._store.count()) as advance:
             for ids, vectors in self._store.chunks():
                 for path, matches in zip(self._store.look_up(ids)[0], self._matches(vectors, DUPLICATE_NEIGHBOURS)):
                     for other in (m["path"] for m in matches if m["score"] > threshold and m["path"] != path):

@@ -1,11 +1,10 @@
-"""An index folder: index.json, a copy of the gallery model, the entries in SQLite, and a faiss file.
+"""An index's entries and exact vectors, in SQLite.
 
-The database names the faiss file that belongs to it, so one transaction replaces the whole index.
+The database names the faiss file that belongs to it, so one transaction updates both.
 """
 
 import json
 import os
-import shutil
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
@@ -14,13 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_digest
 
 from distillkit.errors import DistillkitError
-from distillkit.files import digest, file_digest, parse_versioned, remove, replacing, write_json
-from distillkit.models.spec import DESCRIPTION, WEIGHTS, ModelSpec
+from distillkit.search.layout import Description
 
-INDEX_FORMAT = 1
-MARKER, DATABASE, MODEL_FOLDER, MODEL_FILE = "index.json", "entries.sqlite", "model", "model.onnx"
 CHUNK = 16_384
 SCHEMA = """
 PRAGMA page_size = 65536;
@@ -38,45 +35,21 @@ class Entry(NamedTuple):
     imported: bool
 
 
-def model_identity(model: Path) -> str:
-    if model.is_file():
-        return file_digest(model)
-    spec = ModelSpec.of_folder(model)
-    return digest(spec.space, spec.preprocessing.model_dump(), file_digest(model / WEIGHTS))
-
-
-def read_description(folder: Path) -> dict[str, Any]:
-    if not (folder / MARKER).is_file():
-        raise DistillkitError(
-            f"{folder} is not an index: it has no {MARKER}" if folder.exists() else f"{folder} does not exist"
-        )
-    return parse_versioned((folder / MARKER).read_bytes(), INDEX_FORMAT, folder / MARKER)
-
-
-def start_index(folder: Path, model: Path, spec: ModelSpec) -> None:
-    """Empty the folder of an earlier index, and give it this gallery model."""
-    remove(*folder.glob(f"{DATABASE}*"))
-    description = {"model": model_identity(model), "space": spec.space, "dim": spec.dim, "normalize": spec.normalize}
-    write_json(folder / MARKER, {"format": INDEX_FORMAT, **description})
-    copies = {folder / MODEL_FOLDER / name: model / name for name in (WEIGHTS, DESCRIPTION)}
-    for target, source in ({folder / MODEL_FILE: model} if model.is_file() else copies).items():
-        with replacing(target) as scratch:
-            shutil.copyfile(source, scratch)
-    remove(*(copies if model.is_file() else [folder / MODEL_FILE]))
-
-
 class Store:
-    def __init__(self, folder: Path, create: bool = False) -> None:
-        self.folder, self.description = folder, read_description(folder)
-        self.dim: int = self.description["dim"]
-        self.model = folder / (MODEL_FILE if (folder / MODEL_FILE).exists() else MODEL_FOLDER)
-        if not create and not (folder / DATABASE).exists():
+    def __init__(self, folder: Path, description: Description, create: bool = False) -> None:
+        self.folder, self.description, self.dim = folder, description, description.dim
+        self.path = folder / description.database
+        if not create and not self.path.exists():
             raise self.unfinished()
-        self._db = sqlite3.connect(folder / DATABASE, timeout=600, isolation_level=None, check_same_thread=False)
         self._turn = threading.RLock()
-        if create:
-            with self._explaining():
+        with self._explaining():
+            address = f"{self.path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+            self._db = sqlite3.connect(address, timeout=600, isolation_level=None, check_same_thread=False, uri=True)
+            if create:
                 self._db.executescript(SCHEMA)
+
+    def damaged(self) -> DistillkitError:
+        return DistillkitError(f"{self.path} is damaged; `distillkit index --overwrite` embeds the images again")
 
     def unfinished(self) -> DistillkitError:
         return DistillkitError(f"the index {self.folder} was never finished; run `distillkit index` again")
@@ -89,7 +62,9 @@ class Store:
         try:
             yield
         except sqlite3.Error as error:
-            raise DistillkitError(f"cannot use {self.folder / DATABASE}: {error}") from error
+            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+                raise self.damaged() from error
+            raise DistillkitError(f"cannot use {self.path}: {error}") from error
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -99,7 +74,10 @@ class Store:
 
     def get(self, name: str) -> Any:
         row = self._db.execute("SELECT value FROM state WHERE name = ?", (name,)).fetchone()
-        return row and json.loads(row[0])
+        try:
+            return row and json.loads(row[0])
+        except (ValueError, TypeError):
+            raise self.damaged() from None
 
     def set(self, name: str, value: object) -> None:
         self._db.execute("REPLACE INTO state VALUES (?, ?)", (name, json.dumps(value)))
@@ -113,21 +91,29 @@ class Store:
 
     def entries(self) -> dict[str, tuple[int, Entry]]:
         rows = self._db.execute("SELECT id, path, stamp, digest, imported FROM entries")
-        return {(path := os.fsdecode(name)): (number, Entry(path, *rest)) for number, name, *rest in rows}
+        try:
+            return {(path := os.fsdecode(name)): (number, Entry(path, *rest)) for number, name, *rest in rows}
+        except TypeError:
+            raise self.damaged() from None
 
     def add(self, entries: Iterable[Entry], vectors: Iterable[np.ndarray]) -> None:
         first = self.last_id() + 1
         rows = ((number, os.fsencode(path), *rest) for number, (path, *rest) in enumerate(entries, first))
         self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", rows)
         blobs = (vector.astype("<f4", copy=False).tobytes() for vector in vectors)
-        self._db.executemany("INSERT INTO vectors VALUES (?, ?)", enumerate(blobs, first))
+        self._db.executemany(
+            "INSERT INTO vectors VALUES (?, ?)", enumerate((b + xxh3_64_digest(b) for b in blobs), first)
+        )
 
     def drop(self, ids: list[int]) -> None:
         for table in ("entries", "vectors"):
             self._db.executemany(f"DELETE FROM {table} WHERE id = ?", ((number,) for number in ids))
 
-    def restamp(self, stamps: dict[int, str | None]) -> None:
-        self._db.executemany("UPDATE entries SET stamp = ? WHERE id = ?", ((s, number) for number, s in stamps.items()))
+    def revise(self, entries: dict[int, Entry]) -> None:
+        """Paths are unique and may have changed places, so they are all cleared first."""
+        self._db.executemany("UPDATE entries SET path = NULL WHERE id = ?", ((number,) for number in entries))
+        rows = ((os.fsencode(path), *rest, number) for number, (path, *rest) in entries.items())
+        self._db.executemany("UPDATE entries SET path = ?, stamp = ?, digest = ?, imported = ? WHERE id = ?", rows)
 
     def look_up(self, ids: np.ndarray | list[int]) -> tuple[list[str], np.ndarray]:
         # CROSS JOIN keeps the order of the ids.
@@ -136,6 +122,8 @@ class Store:
             "CROSS JOIN entries ON entries.id = wanted.value CROSS JOIN vectors ON vectors.id = wanted.value"
         )
         rows = self._db.execute(query, (json.dumps(np.asarray(ids).tolist()),)).fetchall()
+        if len(rows) != len(ids) or not all(path and b"\0" not in path for path, _ in rows):
+            raise self.damaged()
         return [os.fsdecode(path) for path, _ in rows], self._matrix(vector for _, vector in rows)
 
     def ids(self) -> np.ndarray:
@@ -148,4 +136,10 @@ class Store:
             yield np.array([number for number, _ in rows], np.int64), self._matrix(vector for _, vector in rows)
 
     def _matrix(self, blobs: Iterable[bytes]) -> np.ndarray:
-        return np.frombuffer(b"".join(blobs), "<f4").reshape(-1, self.dim)
+        """Each blob is a vector and its checksum. Format 1 wrote the vector alone."""
+        length, vectors = 4 * self.dim, []
+        for blob in blobs:
+            vectors.append(vector := blob[:length] if isinstance(blob, bytes) else b"")
+            if len(vector) != length or (len(blob) > length and not blob.endswith(xxh3_64_digest(vector))):
+                raise self.damaged()
+        return np.frombuffer(b"".join(vectors), "<f4").reshape(-1, self.dim)

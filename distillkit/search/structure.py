@@ -2,15 +2,19 @@
 
 import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import faiss
 import numpy as np
 
 from distillkit.errors import DistillkitError, first_line
-from distillkit.files import replacing
+from distillkit.evaluation.neighbours import import_faiss
+from distillkit.files import file_checksum
+from distillkit.ledger import Ledger
 from distillkit.search.store import Store
+
+faiss = import_faiss()
 
 EXACT_UP_TO = 50_000
 TRAINING_PER_LIST, MIN_TRAINING = 32, 16_384
@@ -30,6 +34,7 @@ def candidate_count(index: Any, k: int) -> int:
 
 def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:
     """Ids, with -1 filling a short row."""
+    import_faiss()  # for this thread
     if isinstance(index, faiss.IndexIVFFastScan):
         index.implem = LISTS_OVER_THREADS if len(queries) == 1 else 0
     at_once = len(queries) if _is_exact(index) else SCANS_AT_ONCE  # many exact queries make one matrix product
@@ -55,20 +60,35 @@ def check_factory(factory: str, dim: int) -> None:
 
 
 def read_structure(store: Store, mapped: bool) -> Any:
-    path = store.folder / store.get("structure")["file"]
-    try:
-        return faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC if mapped else 0)
-    except RuntimeError as error:
-        raise DistillkitError(f"{path} is missing or damaged; `distillkit index` rebuilds it") from error
+    state = store.get("structure")
+    path = store.folder / state["file"]
+    with suppress(RuntimeError, OSError, ValueError, MemoryError):
+        if "checksum" not in state or file_checksum(path) == state["checksum"]:
+            return _map(path) if mapped else _read(path)
+    raise DistillkitError(f"{path} is missing or damaged; `distillkit index` rebuilds it")
 
 
-def update_structure(store: Store, factory: str | None, dropped: list[int], added_after: int) -> str:
+def _map(path: Path) -> Any:
+    """Python opens the file, here and in `_read`, since faiss takes only paths that are UTF-8."""
+    data = np.memmap(path, np.uint8, "r")
+    index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(data), data.size))
+    index.referenced_objects = [data]
+    return index
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        return faiss.read_index(faiss.PyCallbackIOReader(file.read))
+
+
+def update_structure(store: Store, ledger: Ledger, factory: str | None, dropped: list[int], added_after: int) -> str:
     """Within the store's transaction, write the structure for its present entries. Returns the file's name."""
+    import_faiss()  # for this thread
     old, count = store.get("structure"), store.count()
     factory = factory or (old["factory"] if old else "auto")
     index: Any = None
-    if old and _can_extend(old, factory, count, bool(dropped)):
-        with suppress(DistillkitError):  # a damaged file is built again
+    if old and "checksum" in old and _can_extend(old, factory, count, bool(dropped)):
+        with suppress(DistillkitError):  # a damaged file is built again, like one that has no checksum to tell
             index = read_structure(store, mapped=False)
     if index is None:
         built_for = count
@@ -85,9 +105,10 @@ def update_structure(store: Store, factory: str | None, dropped: list[int], adde
         for ids, vectors in store.chunks(added_after):
             index.add_with_ids(vectors, ids)
     name = f"neighbours-{uuid4().hex[:12]}.faiss"
-    with replacing(store.folder / name) as scratch, scratch.open("wb") as file:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
-    store.set("structure", {"file": name, "factory": factory, "built_for": built_for})
+    with ledger.writing(name) as scratch, scratch.open("wb") as file:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+    state = {"file": name, "factory": factory, "built_for": built_for, "checksum": file_checksum(store.folder / name)}
+    store.set("structure", state)
     return name
 
 

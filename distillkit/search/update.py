@@ -4,34 +4,27 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distillkit.data.inspection import file_stamp
 from distillkit.data.listing import as_list, find_images
 from distillkit.errors import DistillkitError, some
 from distillkit.evaluation.own_gallery import OwnGallery
-from distillkit.files import PathLike, claim_folder, file_digest, remove
+from distillkit.files import PathLike
+from distillkit.ledger import Ledger, claim_folder
 from distillkit.models.base import Model
 from distillkit.models.loading import load_model
+from distillkit.recipe.plugins import Trusted
+from distillkit.search import layout
+from distillkit.search.changes import Changes
 from distillkit.search.embeddings import embed_files
-from distillkit.search.store import CHUNK, DATABASE, MARKER, Entry, Store, model_identity, read_description, start_index
-from distillkit.threads import map_ahead
+from distillkit.search.layout import INDEX_FORMAT, MARKER, Description
+from distillkit.search.store import CHUNK, Entry, Store
 
-MAX_DROPPED = 0.1
-Known = dict[str, tuple[int, Entry]]
-
-
-@dataclass
-class _Changes:
-    added: dict[str, tuple[Entry, np.ndarray]] = field(default_factory=dict)
-    restamped: dict[int, str | None] = field(default_factory=dict)
-    unreadable: int = 0
-    unverified: int = 0
+Rows = dict[str, tuple[Entry, np.ndarray]]
 
 
 def index(
@@ -42,115 +35,118 @@ def index(
     prune: bool = False,
     device: str = "auto",
     overwrite: bool = False,
+    trust_code: Trusted = (),
 ) -> dict[str, Any]:
     """`images` are files, folders, or .npz files of embeddings that the model made. Returns what changed."""
     folder, sources = Path(out), [os.path.abspath(source) for source in as_list(images)]
     archives = [source for source in sources if source.lower().endswith(".npz")]
     places = [source for source in sources if source not in archives]
-    files = find_images(places, allow_none=bool(archives) or ((folder / DATABASE).exists() and not overwrite))
-    loaded = load_model(model, device)
+    files = find_images(places, allow_none=bool(archives) or ((folder / MARKER).exists() and not overwrite))
+    loaded = load_model(model, device, trust_code)
     from distillkit.search.structure import check_factory, update_structure  # faiss must load after torch
 
     check_factory(factory or "auto", loaded.spec.dim)
+    galleries = _read_galleries(archives, loaded)
+    with claim_folder(folder, MARKER, overwrite, layout.recognise_index) as ledger:
+        published, structure = _old_index(folder, Path(model), overwrite), None
+        anew = overwrite or not published or not (folder / published.database).exists()
+        try:
+            description = layout.set_up(ledger, Path(model), loaded.spec, published, anew)
+            with closing(Store(folder, description, create=True)) as store:
+                with store.transaction():
+                    known = store.entries()
+                imported = [file for gallery, _ in galleries for file in gallery.files if file]
+                changes = Changes(known, files, imported, [place for place in places if os.path.isdir(place)], prune)
+                added, counts = _new_rows(changes, galleries, loaded, store)
+                if not known and not added:
+                    raise DistillkitError("none of the images could be read")
+                if published and not anew and published.format < INDEX_FORMAT:
+                    layout.publish(ledger, published := description)  # before it has rows that format 1 cannot read
+                replaced = [changes.entries[path][0] for path in added if path in changes.entries]
+                with store.transaction():
+                    added_after, dropped = store.last_id(), changes.dropped
+                    store.drop([*dropped, *replaced])
+                    store.revise(changes.revised)
+                    store.add((entry for entry, _ in added.values()), (row for _, row in added.values()))
+                    current = update_structure(store, ledger, factory, [*dropped, *replaced], added_after)
+                    entries = store.count()
+            if description != published or not ledger.is_ours(MARKER):
+                layout.publish(ledger, description)
+            published, structure = description, current
+        finally:
+            _tidy(ledger, published, structure)
+    return {
+        "entries": entries,
+        "added": len(added) - len(replaced),
+        "changed": len(replaced),
+        "moved": len(changes.moves),
+        "dropped": len(dropped),
+        **counts,
+    }
+
+
+def _read_galleries(archives: list[str], model: Model) -> list[tuple[OwnGallery, bool]]:
+    """Each with whether it could be verified."""
     galleries = [OwnGallery.read(Path(archive)) for archive in archives]
     if len(galleries) > 1:
         names = Counter(file or name for gallery in galleries for name, file in zip(gallery.names, gallery.files))
         if repeated := [name for name, count in names.items() if count > 1]:
             raise DistillkitError(f"more than one of the .npz files has a row for {some(repeated)}")
-    verified = [gallery.verify(loaded) for gallery in galleries]
-    with claim_folder(folder, MARKER, overwrite):
-        if overwrite or not _holds_index(folder, Path(model)):
-            start_index(folder, Path(model), loaded.spec)
-        with closing(Store(folder, create=True)) as store:
-            with store.transaction():
-                known, changes = store.entries(), _Changes()
-                deleted = _deleted(known, files, [place for place in places if os.path.isdir(place)], prune)
-                for gallery, is_verified in zip(galleries, verified):
-                    _import(gallery, is_verified, known, store, changes)
-            _embed_changed([path for path in files if path not in changes.added], known, loaded, changes)
-            if not known and not changes.added:
-                raise DistillkitError("none of the images could be read")
-            replaced = [known[path][0] for path in changes.added if path in known]
-            with store.transaction():
-                added_after = store.last_id()
-                store.drop(dropped := sorted({*deleted, *replaced}))
-                store.restamp(changes.restamped)
-                store.add((entry for entry, _ in changes.added.values()), (row for _, row in changes.added.values()))
-                current = update_structure(store, factory, dropped, added_after)
-                entries = store.count()
-        remove(*(path for path in folder.glob("neighbours-*.faiss") if path.name != current))
-    return {
-        "entries": entries,
-        "added": len(changes.added) - len(replaced),
-        "changed": len(replaced),
-        "dropped": len(dropped) - len(replaced),
-        "unreadable": changes.unreadable,
-        "unverified": changes.unverified,
-    }
+    return [(gallery, gallery.verify(model)) for gallery in galleries]
 
 
-def _holds_index(folder: Path, model: Path) -> bool:
-    """Refuses another model's index."""
+def _old_index(folder: Path, model: Path, overwrite: bool) -> Description | None:
+    """Refuses another model's index, and a damaged one, unless it may be discarded."""
+    advice = "Pass --overwrite to discard the index and start again"
     if not (folder / MARKER).exists():
-        return False
-    description = read_description(folder)
-    if (folder / DATABASE).exists() and description["model"] != model_identity(model):
+        return None
+    try:
+        old = layout.read_description(folder)
+    except DistillkitError as error:
+        if overwrite:
+            return None
+        raise DistillkitError(f"{error}. {advice}") from None
+    if not overwrite and (folder / old.database).exists() and old.model != layout.model_identity(model):
         raise DistillkitError(
-            f"{model} is not the gallery model of {folder} (space {description['space']}), and only that one adds to "
-            "it; its copy is in the index. Pass --overwrite to discard the index and start again"
+            f"{model} is not the gallery model of {folder} (space {old.space}), and only that one adds to "
+            f"it; its copy is {folder / old.copy_name}. {advice}"
         )
-    return (folder / DATABASE).exists()
+    return old
 
 
-def _deleted(known: Known, files: list[str], folders: list[str], prune: bool) -> list[int]:
-    present, deleted = set(files), []
-    for folder in folders:
-        prefix = os.path.join(folder, "")
-        inside = [
-            (number, path) for path, (number, entry) in known.items() if path.startswith(prefix) and not entry.imported
-        ]
-        gone = [number for number, path in inside if path not in present and not os.path.lexists(path)]
-        if len(gone) > MAX_DROPPED * len(inside) and not prune:
-            raise DistillkitError(
-                f"{len(gone)} of the {len(inside)} indexed images under {folder} are gone. "
-                "If they were deleted, and this is not an unmounted disk, pass --prune"
-            )
-        deleted += gone
-    return deleted
+def _tidy(ledger: Ledger, published: Description | None, structure: str | None) -> None:
+    """Parts that an unreadable index.json may name stay. A failure here must not hide the one that led here."""
+    if published or not (ledger.folder / MARKER).exists():
+        with suppress(DistillkitError, OSError):
+            layout.remove_unused(ledger, published, structure)
 
 
-def _import(gallery: OwnGallery, verified: bool, known: Known, store: Store, changes: _Changes) -> None:
-    rows = {file or name: row for row, (name, file) in enumerate(zip(gallery.names, gallery.files))}
-    ids, unchanged = [known[path][0] for path in rows if path in known], set[str]()
-    for start in range(0, len(ids), CHUNK):
-        paths, stored = store.look_up(ids[start : start + CHUNK])
-        unchanged.update(compress(paths, (stored == gallery.vectors[[rows[path] for path in paths]]).all(1)))
-    for name, file, vector in zip(gallery.names, gallery.files, gallery.vectors):
-        path = file or name
-        if path not in unchanged:
-            changes.added[path] = Entry(path, file and file_stamp(file, settled=False), None, True), vector
-            changes.unverified += not verified
-
-
-def _embed_changed(files: list[str], known: Known, model: Model, changes: _Changes) -> None:
-    """A new stamp alone, as after copying or touching a file, costs a digest and no embedding."""
-
-    def is_current(path: str) -> bool:
-        entry = known[path][1] if path in known else None
-        return bool(entry and entry.stamp and entry.stamp == file_stamp(path, settled=not entry.imported))
-
-    wanted = {}
-    for entry in map_ahead(_describe, (path for path in files if not is_current(path))):
-        if entry.path in known and entry.digest and entry.digest == known[entry.path][1].digest:
-            changes.restamped[known[entry.path][0]] = entry.stamp
-        else:
-            wanted[entry.path] = entry
+def _new_rows(
+    changes: Changes, galleries: list[tuple[OwnGallery, bool]], model: Model, store: Store
+) -> tuple[Rows, dict[str, int]]:
+    rows: Rows = {}
+    unverified = 0
+    for gallery, verified in galleries:
+        rows |= (imported := _imported_rows(gallery, changes, store))
+        unverified += 0 if verified else len(imported)
+    wanted = {entry.path: entry for entry in changes.to_embed}
     paths, vectors = embed_files(model, list(wanted))
-    changes.added |= {path: (wanted[path], vector) for path, vector in zip(paths, vectors)}
-    changes.unreadable = len(wanted) - len(paths)
+    rows |= {path: (wanted[path], vector) for path, vector in zip(paths, vectors)}
+    return rows, {"unreadable": len(wanted) - len(paths), "unverified": unverified}
 
 
-def _describe(path: str) -> Entry:
-    with suppress(OSError):
-        return Entry(path, file_stamp(path), file_digest(path), False)
-    return Entry(path, None, None, False)
+def _imported_rows(gallery: OwnGallery, changes: Changes, store: Store) -> Rows:
+    """Those that the index does not hold already."""
+    paths = (changes.names.get(file, file) if file else name for name, file in zip(gallery.names, gallery.files))
+    rows = {path: row for row, path in enumerate(paths)}
+    present, unchanged = [path for path in rows if path in changes.entries], set[str]()
+    with store.transaction():
+        for start in range(0, len(present), CHUNK):
+            part = present[start : start + CHUNK]
+            stored = store.look_up([changes.entries[path][0] for path in part])[1]
+            unchanged.update(compress(part, (stored == gallery.vectors[[rows[path] for path in part]]).all(1)))
+    return {
+        path: (Entry(path, changes.stamp(path, imported=True), None, True), gallery.vectors[row])
+        for path, row in rows.items()
+        if path not in unchanged
+    }

@@ -3,17 +3,19 @@
 import io
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 
 from distillkit.errors import DistillkitError
-from distillkit.files import replacing
+from distillkit.ledger import Ledger
 from distillkit.models.encoder import Encoder
 from distillkit.models.saved import restore_encoder, tensors_of
 from distillkit.models.spec import ModelSpec
@@ -30,27 +32,43 @@ class RunState:
     unreadable: dict[str, str] = field(default_factory=dict)
 
     def write(self, file: IO[bytes]) -> None:
-        networks = {role: (net.spec.model_dump_json(), tensors_of(net)) for role, net in self.networks.items()}
+        networks = {role: (net.spec.to_json(), tensors_of(net)) for role, net in self.networks.items()}
         try:
             torch.save(vars(self) | {"networks": networks}, file)
         except RuntimeError as error:  # closing the archive fails too, and hides why the write did
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
-    def save(self, path: Path) -> None:
-        with replacing(path) as scratch, scratch.open("wb") as file:
+    def save(self, ledger: Ledger) -> None:
+        with ledger.writing(CHECKPOINT) as scratch, scratch.open("wb") as file:
             self.write(file)
 
     @classmethod
-    def load(cls, source: Path | io.BytesIO, device: torch.device) -> "RunState":
-        try:
-            stored = torch.load(source, map_location="cpu", weights_only=True, mmap=isinstance(source, Path))
-        except Exception as error:
-            raise DistillkitError(f"{source} is damaged; delete it to train from the start") from error
+    def load(cls, source: Path | io.BytesIO, device: torch.device, trusted: Sequence[str]) -> "RunState":
+        stored = read_checkpoint(source)
         networks = {
-            role: restore_encoder(ModelSpec.parse(spec, source), tensors, source).place(device)
+            role: restore_encoder(ModelSpec.parse(spec, source), tensors, source, trusted).place(device)
             for role, (spec, tensors) in stored["networks"].items()
         }
-        return cls(**stored | {"networks": networks})
+        stored["networks"] = networks
+        return cls(**stored)
+
+
+def is_intact(source: Path | io.BytesIO) -> bool:
+    """A checkpoint is a zip file. torch writes its checksums, but never reads them."""
+    with suppress(Exception), zipfile.ZipFile(source) as archive:
+        return archive.testzip() is None
+    return False
+
+
+def read_checkpoint(source: Path | io.BytesIO) -> dict[str, Any]:
+    """Into memory, not mapped: the optimiser keeps these tensors, and Windows cannot replace a mapped file."""
+    if is_intact(source):
+        with suppress(RuntimeError, UnpicklingError), source.open("rb") if isinstance(source, Path) else source as file:
+            file.seek(0)
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+            if isinstance(stored, dict) and stored.keys() == vars(RunState()).keys():
+                return stored
+    raise DistillkitError(f"{source} is damaged; delete it, or pass --overwrite, to train from the start")
 
 
 @contextmanager

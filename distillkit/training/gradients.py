@@ -118,7 +118,7 @@ class Gradients:
 
         def images(role: str, network: Encoder) -> Tensor:
             preprocessing = network.spec.preprocessing
-            alike = id(batch.views[role]), preprocessing.size, preprocessing.crop_fraction
+            alike = id(batch.views[role]), preprocessing.size, *preprocessing.framing.values()
             if alike not in rendered:
                 rendered[alike] = batch.render(role, rows, preprocessing)
             return rendered[alike]

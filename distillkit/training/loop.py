@@ -88,7 +88,7 @@ class PhaseLoop:
             if before_step:
                 before_step(self.step)
             if batch:
-                self._train_on(batch)
+                self.train_on(batch)
             self.step += 1
             if self.step * validates // self.steps > (self.step - 1) * validates // self.steps:
                 self.validate()
@@ -98,7 +98,7 @@ class PhaseLoop:
         for role, crop in self.best.get("crops", {}).items():  # as they were scored; the zoom may have moved since
             self.learners[role].spec = self.learners[role].spec.preprocessed(crop_fraction=crop)
 
-    def _train_on(self, batch: Batch) -> None:
+    def train_on(self, batch: Batch) -> None:
         torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
         batch.zoom = zoom_of(self.networks, self.resources.recipe)
         terms, whole_step = self.gradients.compute(batch, self.step)

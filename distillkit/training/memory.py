@@ -31,7 +31,7 @@ def _bytes_per_view(learner: Encoder, resources: Resources) -> int:
         tensors: list[Tensor] = []  # detached, or the graph and this list would keep each other alive
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: tensors.append(saved.detach()), lambda x: x)
         with hooks, resources.autocast():
-            learner(torch.zeros(count, 3, learner.size, learner.size, device=learner.device))
+            learner(learner.blank(count))
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
     return max(1, kept(2) - kept(1))

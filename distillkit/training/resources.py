@@ -1,5 +1,6 @@
 """What every part of a run works with."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +20,8 @@ from distillkit.team import Team
 
 
 class Resources:
-    def __init__(self, recipe: Recipe, dataset: Dataset, team: Team) -> None:
+    def __init__(self, recipe: Recipe, dataset: Dataset, team: Team, trusted: Sequence[str] = ()) -> None:
+        self.trusted = trusted  # the code that stored models and checkpoints may run
         self.recipe, self.runtime, self.dataset, self.team = recipe, recipe.runtime, dataset, team
         self.device = team.device
         self.bf16 = uses_bf16(self.device, self.runtime.precision)

@@ -3,8 +3,6 @@
 import io
 import json
 from collections.abc import Callable
-from copy import deepcopy
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -14,33 +12,32 @@ import torch
 from distillkit.console import log, progress
 from distillkit.data.items import short_digests
 from distillkit.errors import Interrupted
-from distillkit.files import seed_from, write_text
-from distillkit.models.build import copy_of_teacher
+from distillkit.ledger import Ledger
 from distillkit.models.encoder import Encoder
 from distillkit.training.checkpoint import CHECKPOINT, RunState, deferred_signals
-from distillkit.training.features import start_projection
 from distillkit.training.loop import PhaseLoop
 from distillkit.training.objective import Objective
 from distillkit.training.resources import Resources
-from distillkit.training.zoom import ZoomTrial, set_zoom, zoom_of
+from distillkit.training.starting import start_networks
+from distillkit.training.zoom import ZoomTrial, zoom_of
 
 LOG = "log.jsonl"
 Watcher = Callable[[PhaseLoop], None]
 
 
 class Trainer:
-    def __init__(self, resources: Resources, fresh: dict[str, Encoder], folder: Path, watch: Watcher | None) -> None:
+    def __init__(self, resources: Resources, fresh: dict[str, Encoder], ledger: Ledger, watch: Watcher | None) -> None:
         self.resources, self.recipe, self.team = resources, resources.recipe, resources.team
-        self.fresh, self.folder, self.watch = fresh, folder, watch
+        self.fresh, self.ledger, self.watch = fresh, ledger, watch
         self.state = RunState()
         self._signals: list[str] = []
         self._saved_at = perf_counter()
 
     def train(self, teacher_key: str | None = None) -> RunState:
         """With `teacher_key`, the leading teacher-only phases are shared through the cache."""
-        resumed = (self.folder / CHECKPOINT).exists()
-        if resumed:
-            self.state = RunState.load(self.folder / CHECKPOINT, self.resources.device)
+        checkpoint = self.ledger.folder / CHECKPOINT
+        if resumed := checkpoint.exists():
+            self.state = RunState.load(checkpoint, self.resources.device, self.resources.trusted)
             self.resources.dataset.unreadable |= self.state.unreadable
         self.state.unreadable = self.resources.dataset.unreadable
         if resumed:
@@ -50,7 +47,7 @@ class Trainer:
             self._share_teacher(teacher_key)
         for name in self.recipe.phases:
             self._train_phase(name)
-        self._start_networks(student=True, aligned=False)
+        start_networks(self.state.networks, self.fresh, self.resources, student=True, aligned=False)
         return self.state
 
     def _note_resume(self) -> None:
@@ -72,26 +69,11 @@ class Trainer:
         with self.resources.cache.lock(key):
             stored, saved_seconds = self.resources.cache.fetch(key, train)
         if saved_seconds:
-            self.state = RunState.load(io.BytesIO(stored.data), self.resources.device)
+            self.state = RunState.load(io.BytesIO(stored.data), self.resources.device, self.resources.trusted)
             self.state.unreadable = self.resources.dataset.unreadable
             for phase in self.state.phases.values():
                 phase.update(seconds=0.0, cached_seconds=phase["seconds"] + phase["cached_seconds"])
             self._rewrite_log()
-
-    def _start_networks(self, student: bool, aligned: bool) -> None:
-        networks, settings = self.state.networks, self.recipe.student
-        if "teacher" in self.fresh and "teacher" not in networks:
-            torch.manual_seed(seed_from(self.recipe.seed, "teacher's projection"))
-            start_projection(networks.setdefault("teacher", self.fresh["teacher"]), self.resources)
-        if student and settings and "student" not in networks:
-            torch.manual_seed(seed_from(self.recipe.seed, "student's projection"))
-            networks["student"] = (
-                copy_of_teacher(networks["teacher"], settings) if settings.init else self.fresh["student"]
-            )
-            if isinstance(settings.zoom, float):
-                set_zoom(networks["student"], networks["teacher"], settings.zoom)
-            start_projection(networks["student"], self.resources, networks["teacher"] if aligned else None)
-            networks["untrained"] = deepcopy(networks["student"])
 
     def _train_phase(self, name: str) -> None:
         state, phase, embedder = self.state, self.recipe.phases[name], self.resources.embedder
@@ -103,7 +85,8 @@ class Trainer:
         def clock() -> dict[str, float]:
             return {"seconds": perf_counter() - started, "cached_seconds": embedder.saved_seconds - saved_before}
 
-        self._start_networks("student" in phase.learn, Objective(phase.losses, name).aligns)
+        aligns = Objective(phase.losses, name).aligns
+        start_networks(state.networks, self.fresh, self.resources, "student" in phase.learn, aligns)
         loop = PhaseLoop(name, state.networks, self.resources, state.current["loop"] if state.current else None)
         log.info("phase %s: %d steps of %d images x %d views", name, loop.steps, phase.batch, phase.views.count)
         with deferred_signals() as self._signals, progress(name, loop.steps, loop.step) as advance:
@@ -140,7 +123,7 @@ class Trainer:
             network.trained_on = torch.cat([network.trained_on, trained_on]).unique()
         statistics: dict[str, Any] = {"steps": loop.steps, "views": loop.views}
         if loop.objective.aligns:
-            loop.learners["student"].describe(space=loop.networks["teacher"].spec.space)
+            loop.learners["student"].enter_space_of(loop.networks["teacher"])
             if self.recipe.student and self.recipe.student.zoom:
                 statistics["zoom"] = round(zoom_of(loop.networks, self.recipe), 3)
         if loop.best:
@@ -148,7 +131,7 @@ class Trainer:
         return statistics
 
     def _checkpoint(self) -> None:
-        self.team.by_leader(lambda: self.state.save(self.folder / CHECKPOINT))
+        self.team.by_leader(lambda: self.state.save(self.ledger))
         self._saved_at = perf_counter()
         if received := [name for names in self.team.share(self._signals) for name in names]:
             raise Interrupted(f"stopped by {received[0]} after writing a checkpoint; the same command resumes")
@@ -156,11 +139,8 @@ class Trainer:
     def _log(self, line: dict[str, Any]) -> None:
         self.state.log.append(line)
         if self.team.leads:
-            with (self.folder / LOG).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+            self.ledger.append(LOG, json.dumps(line) + "\n")
 
     def _rewrite_log(self) -> None:
         """Drops the lines of steps that were lost after the checkpoint."""
-        self.team.by_leader(
-            lambda: write_text(self.folder / LOG, "".join(json.dumps(x) + "\n" for x in self.state.log))
-        )
+        self.team.by_leader(lambda: self.ledger.write(LOG, "".join(json.dumps(x) + "\n" for x in self.state.log)))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -37,11 +38,28 @@ def render(
     preprocessing: Preprocessing,
     zoom: float = 1,
 ) -> Tensor:
-    """(rows, views, 3, size, size) from 0 to 1, for these rows of a batch of `count` images.
+    """(rows, views, 3, height, width) from 0 to 1, for these rows of a batch of `count` images.
 
     `zoom` gives the middle of each view; it has narrowed the preprocessing's crop already.
     """
-    needed, size = rows_needed(plan, rows, count), preprocessing.size
+    square = _render_square(plan, views, sources, rows, count, preprocessing, max(preprocessing.shape), zoom)
+    if preprocessing.aspect == 1:
+        return square
+    shaped = F.interpolate(square.flatten(0, 1), preprocessing.shape, mode="bilinear", antialias=True)
+    return shaped.unflatten(0, square.shape[:2])
+
+
+def _render_square(
+    plan: ViewPlan,
+    views: Views,
+    sources: Mapping[int, Tensor],
+    rows: range,
+    count: int,
+    preprocessing: Preprocessing,
+    size: int,
+    zoom: float,
+) -> Tensor:
+    needed = rows_needed(plan, rows, count)
     drawn = {
         name: {key: values[needed].reshape(-1, *values.shape[2:]) for key, values in params.items()}
         for name, params in views.items()
@@ -53,7 +71,8 @@ def render(
     if zoom != 1 and not all(step.keeps_middle for step in steps.values()):
         edge = round(size * (zoom - 1) / 2)
         whole = {"size": size + 2 * edge, "crop_fraction": min(1, zoom * (preprocessing.crop_fraction or 1))}
-        wide = render(plan, views, sources, rows, count, preprocessing.model_copy(update=whole))
+        unzoomed = preprocessing.model_copy(update=whole)
+        wide = _render_square(plan, views, sources, rows, count, unzoomed, size + 2 * edge, 1)
         return wide[..., edge : edge + size, edge : edge + size]
     canvas = torch.empty(len(needed) * plan.count, 3, size, size, device=sources[rows.start].device)
     for index in range(len(canvas)):
@@ -61,13 +80,24 @@ def render(
         if crop and crop["on"][index]:
             box = _middle(crop["box"][index].tolist(), zoom)
         else:
-            height, width = source.shape[1:]
-            box = (np.array(preprocessing.box(width, height)) / (width, height, width, height)).tolist()
+            source, box = _as_evaluated(source, preprocessing)
         canvas[index] = cut(source, box, size)
     canvas /= 255
     for name, step in steps.items():
         _apply(step, drawn[name], canvas, plan.count)
     return canvas.unflatten(0, (-1, plan.count))[: len(rows)]
+
+
+def _as_evaluated(source: Tensor, preprocessing: Preprocessing) -> tuple[Tensor, list[float]]:
+    """The source, padded if the model sees beyond it, and the part of that which it sees."""
+    height, width = source.shape[1:]
+    box = np.array(preprocessing.box(width, height))
+    left, top, right, bottom = np.ceil((box - (0, 0, width, height)) * (-1, -1, 1, 1)).clip(min=0).astype(int).tolist()
+    if left or top or right or bottom:
+        planes = zip(source, preprocessing.fill)
+        source = torch.stack([F.pad(plane, (left, right, top, bottom), value=fill) for plane, fill in planes])
+    height, width = source.shape[1:]
+    return source, ((box + np.tile((left, top), 2)) / (width, height, width, height)).tolist()
 
 
 def _middle(box: list[float], zoom: float) -> list[float]:

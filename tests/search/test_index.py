@@ -7,7 +7,7 @@ import pytest
 from helpers import cli, encoder, flat_folder, picture, python, save
 
 from distillkit import DistillkitError, Index, embed, index, load_model
-from distillkit.files import claim_folder
+from distillkit.ledger import claim_folder
 from distillkit.models.saved import save_encoder
 from distillkit.search import structure
 

@@ -13,7 +13,7 @@ from distillkit import DistillkitError, run
 from distillkit.errors import Interrupted
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.files import claim_folder
+from distillkit.ledger import claim_folder
 
 TROUBLE = {"phases.distill.losses.trouble.type": f"{PLUGINS}:Trouble"}
 EVERY_STEP = {"runtime.checkpoint_seconds": 0}

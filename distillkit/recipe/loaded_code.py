@@ -1,0 +1,105 @@
+"""A digest of users' code as this process has loaded it.
+
+A notebook has no file to hash, a script can define a class twice, and a module can be edited after its import.
+"""
+
+import dis
+import functools
+import inspect
+import sys
+import sysconfig
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+from distillkit.files import digest
+
+LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+CHANGING_METHODS = ("append", "extend", "add", "update", "setdefault", "pop", "clear")
+PLAIN = (bool, int, float, complex, str, bytes, type(None))
+
+
+def loaded_digest(*things: object) -> str | None:
+    """Of these classes and functions, and of all of the user's that they name. None if there is none of the user's.
+
+    Comments and line numbers do not count. It is made from bytecode, so it holds for one version of Python.
+    """
+    seen: set[int] = set()
+    parts = [part for thing in things if _is_users(thing) for part in _describe(thing, seen, False)]
+    return digest(parts) if parts else None
+
+
+def _is_users(thing: object) -> bool:
+    name = getattr(thing, "__module__", None) or "builtins"
+    if name.partition(".")[0] in ("distillkit", "torch", *sys.builtin_module_names):
+        return False
+    file = str(getattr(sys.modules.get(name), "__file__", ""))
+    return name == "__main__" or not (file.startswith(LIBRARY_FOLDERS) or "-packages" in file)
+
+
+def _describe(thing: Any, seen: set[int], values: bool) -> Iterator[object]:
+    """`values` says whether data counts. It does in `__main__`; a module's is covered by the digest of its file."""
+    if isinstance(thing, PLAIN):
+        if values:
+            yield repr(thing)
+    elif isinstance(thing, staticmethod | classmethod | property | functools.partial):
+        inner = tuple(getattr(thing, name, None) for name in ("__func__", "fget", "func", "args", "keywords"))
+        yield from _describe(inner, seen, values)
+    elif isinstance(thing, type | FunctionType):
+        thing = inspect.unwrap(thing)
+        yield getattr(thing, "__qualname__", "")
+        if isinstance(thing, type | FunctionType) and _is_users(thing) and id(thing) not in seen:
+            seen.add(id(thing))
+            parts = _class_parts(thing) if isinstance(thing, type) else _function_parts(thing)
+            for part in parts:
+                yield from _describe(part, seen, thing.__module__ == "__main__")
+    elif isinstance(thing, CodeType):
+        yield thing.co_code.hex(), thing.co_names
+        for constant in thing.co_consts:
+            yield from _describe(constant, seen, True)
+    elif isinstance(thing, tuple | set | frozenset):
+        for item in thing if isinstance(thing, tuple) else sorted(thing, key=repr):
+            yield from _describe(item, seen, values)
+    elif isinstance(thing, list | dict):
+        if values and id(thing) not in seen:
+            seen.add(id(thing))
+            yield from _describe(tuple(thing.items() if isinstance(thing, dict) else thing), seen, values)
+    elif values and hasattr(thing, "shape") and hasattr(thing, "tolist"):  # an array or a tensor
+        yield digest(thing.reshape(-1)[:100_000].tolist())
+    elif values and (_is_users(type(thing)) or isinstance(thing, Namespace | SimpleNamespace)):
+        yield from _describe((type(thing), getattr(thing, "__dict__", None)), seen, values)
+
+
+def _class_parts(cls: type) -> list[object]:
+    members = vars(cls).items()
+    return [cls.__bases__, *(item for item in members if not item[0].startswith("__") or callable(item[1]))]
+
+
+def _function_parts(function: FunctionType) -> list[object]:
+    code = function.__code__
+    scope = dict(function.__globals__)
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # not assigned yet
+            scope[name] = cell.cell_contents
+    read, changed = {}, set()
+    for instruction, following in pairwise(_instructions(code)):
+        name = instruction.argval
+        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            changed.add(name)
+        elif instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and name in scope:
+            read[name] = scope[name]
+            if following.argval in CHANGING_METHODS:
+                changed.add(name)
+    # What a function writes to, such as a list of its losses, is a record and no setting.
+    settings = [value for name, value in read.items() if name not in changed]
+    return [code, function.__defaults__, function.__kwdefaults__, *settings]
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
