@@ -148,3 +148,10 @@ def docs_code(page, containing):
     """The code block of a docs page that holds this text."""
     blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
     return next(block for block in blocks if containing in block)
+
+
+def zero_a_block(path):
+    data = bytearray(path.read_bytes())
+    middle, length = len(data) // 2, min(4096, len(data) // 8)
+    data[middle : middle + length] = bytes(length)
+    path.write_bytes(data)

@@ -88,3 +88,52 @@ def own_teacher():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Conv2d(3, 8, 5, 4), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 11 * 11, 12))
     return module, {"size": 48, "mean": (0.5, 0.5, 0.5), "std": (0.25, 0.25, 0.25), "crop_fraction": 1.0}
+
+
+def _as(change):
+    module, preprocessing = own_teacher()
+    return change(module.eval()), preprocessing
+
+
+class _Wrapped(nn.Module):
+    def __init__(self, layers, call):
+        super().__init__()
+        self.layers, self.call = layers, call
+
+    def forward(self, images):
+        return self.call(self.layers, images)
+
+
+def scripted():
+    return _as(torch.jit.script)
+
+
+def traced():
+    return _as(lambda module: torch.jit.freeze(torch.jit.trace(module, torch.zeros(1, 3, 48, 48))))
+
+
+def exported():
+    return _as(lambda module: torch.export.export(module, (torch.zeros(2, 3, 48, 48),)))
+
+
+def exported_module():
+    batch = ({0: torch.export.Dim("batch")},)
+    return _as(lambda module: torch.export.export(module, (torch.zeros(2, 3, 48, 48),), dynamic_shapes=batch).module())
+
+
+def half():
+    return _as(nn.Module.half)
+
+
+def insists_on_half():
+    return _as(lambda module: _Wrapped(module.half(), lambda layers, x: layers[1:](layers[0](x).half())))
+
+
+def views():
+    return _as(lambda module: _Wrapped(module, lambda layers, x: layers[3](layers[:2](x).view(len(x), -1))))
+
+
+class TenthNearest(Loss):
+    def forward(self, step):
+        rows = step.student.embedding[:, 0]
+        return (rows @ rows.T).topk(10).values[:, -1].mean()

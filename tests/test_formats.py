@@ -1,17 +1,20 @@
 """What each format version stored must keep opening. The fixtures are never regenerated; a new version adds its own."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import read_log, snapshot
+from safetensors.torch import load_file
 
-from distillkit import DistillkitError, Index, evaluate, index, load_model, run
+from distillkit import DistillkitError, Index, compare, evaluate, index, load_model, run
 
 
-def unpack(version, folder):
-    with tarfile.open(Path(__file__).parent / "fixtures" / f"format-{version}.tar.xz") as archive:
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).parent / "fixtures" / f"{name}.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4
         archive.extractall(folder)
     return folder
@@ -19,7 +22,7 @@ def unpack(version, folder):
 
 @pytest.fixture
 def stored(tmp_path):
-    return unpack(1, tmp_path)
+    return unpack("format-1", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +30,7 @@ def stored(tmp_path):
     [(1, ("run/student", "student.onnx"), "photos/class0/0.png"), (2, ("model", "model.onnx"), "photo.png")],
 )
 def test_models_give_the_embeddings_that_they_gave(tmp_path, version, models, photo):
-    expected = json.loads((unpack(version, tmp_path) / "expected.json").read_text())
+    expected = json.loads((unpack(f"format-{version}", tmp_path) / "expected.json").read_text())
     for name in models:
         np.testing.assert_allclose(load_model(tmp_path / name, "cpu").embed(tmp_path / photo)[0], expected, atol=1e-4)
 
@@ -61,3 +64,79 @@ def test_a_newer_format_is_refused(stored, file, opener):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     with pytest.raises(DistillkitError, match=r"format version 99.*upgrade"):
         opener(path.parent)
+
+
+@pytest.fixture(params=["release-0.2.0"])
+def project(request, tmp_path):
+    """A project that has moved, with a teacher and a loss of its own, and two photos that 0.2.0 passed over."""
+    return unpack(request.param, tmp_path)
+
+
+@pytest.fixture
+def old_project(tmp_path):
+    return unpack("release-0.2.0", tmp_path)
+
+
+def test_a_projects_models_and_index_open_once_their_code_is_trusted(project):
+    expected, photo = json.loads((project / "expected.json").read_text()), project / "photos/class0/0.png"
+    for role in expected:
+        found = load_model(project / "finished" / role, trust_code=project / "mine.py").embed(photo)[0]
+        np.testing.assert_allclose(found, expected[role], atol=1e-4)
+    with pytest.raises(DistillkitError, match="--trust-code"):
+        Index(project / "index")
+    (result,) = Index(project / "index", trust_code=project / "mine.py").search(project / "photos/class2/1.png")
+    assert result["matches"][0]["path"].endswith("1.png") and result["matches"][0]["score"] > 0.9999
+    assert "size_mismatch" not in Index(project / "index", project / "finished/student").search(photo)[0]
+
+
+def test_an_interrupted_run_resumes_on_its_own_list_of_images(project):
+    expected = json.loads((project / "finished/metrics.json").read_text())
+    metrics = run(project / "recipe.yaml", project / "interrupted")
+    assert [line["resumed_at"] for line in read_log(project / "interrupted") if "resumed_at" in line] == [2]
+    for key in ("train_images", "test_images", "unreadable"):
+        assert metrics["data"][key] == expected["data"][key]
+    found, wanted = (load_file(project / name / "student/model.safetensors") for name in ("interrupted", "finished"))
+    for name in wanted:
+        np.testing.assert_allclose(found[name], wanted[name], atol=1e-4)
+    assert not list(project.rglob("*.kept-*"))
+
+
+def test_a_finished_run_stays_as_it_is_and_is_scored_again_on_its_own_split(project):
+    folder = project / "finished"
+    expected, before = json.loads((folder / "metrics.json").read_text()), snapshot(folder)
+    assert run(project / "recipe.yaml", folder) == expected and snapshot(folder).items() >= before.items()
+    again = evaluate(folder, {"data.root": project / "photos"}, trust_code=project / "mine.py")
+    assert again["retrieval"]["asymmetric"] == pytest.approx(expected["retrieval"]["asymmetric"])
+
+
+@pytest.mark.parametrize("marker", ["whole", "damaged"])
+def test_overwriting_a_run_that_has_no_ledger_spares_the_users_files(old_project, marker):
+    folder = old_project / "finished"
+    mine = {folder / "evaluations/2.json": "{}", folder / "teacher/notes.txt": "mine", folder / "recipe.yaml": "# mine"}
+    for path, text in mine.items():
+        path.write_text(text)
+    if marker == "damaged":
+        (folder / "run.json").write_text('{"form')
+    metrics = run(old_project / "recipe.yaml", folder, {"seed": 1}, overwrite=True)
+    assert metrics["data"]["train_images"] + metrics["data"]["test_images"] == 20
+    assert all(path.read_text() == text for path, text in mine.items())
+    assert not (folder / "evaluations/1.json").exists()
+
+
+def test_an_old_comparison_is_scored_by_todays_rules_without_training(old_project):
+    for name in ("class0/camera.mpo", "class1/no-end.jpg"):
+        (old_project / "photos" / name).unlink()
+    (old,) = (old_project / "comparison/runs/recipe").iterdir()
+    weights = (old / "student/model.safetensors").read_bytes()
+    (row,) = compare(old_project / "recipe.yaml", old_project / "comparison", seeds=1)["rows"]
+    assert row["runs"] == {0: str(old)} and (old / "student/model.safetensors").read_bytes() == weights
+    assert json.loads((old / "metrics.json").read_text())["scoring"] == 2
+
+
+def test_an_index_that_has_every_photo_twice_is_mended(old_project):
+    model, code, folder = old_project / "finished/teacher", old_project / "mine.py", old_project / "index"
+    assert len(Index(folder, trust_code=code)) == 6
+    assert index(model, old_project / "after", folder, trust_code=code)["entries"] == 3
+    shutil.rmtree(old_project / "photos/class0")
+    index(old_project / "finished/student", old_project / "photos", folder, overwrite=True)
+    assert not (folder / "model").exists() and not (folder / "entries.sqlite").exists()

@@ -64,6 +64,10 @@ class Dataset:
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each split as it was listed
 
     @property
+    def items(self) -> list[Item]:
+        return self.train + self.test.items + (self.val.items if self.val else [])
+
+    @property
     def size(self) -> int:
         return len(self.train) + len(self.test.items) + len(self.val.items if self.val else ())
 

@@ -11,6 +11,7 @@ MAX_PROFILE_BYTES = 2**26
 FRAMES, PROGRESSIVE, SCAN, COMMENT = (0xC0, 0xC1, 0xC2), 0xC2, 0xDA, 0xFE
 APP0, EXIF, ICC, ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
 MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # within a scan, the others are data
+RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 END = b"\xff\xd9"
 
 
@@ -64,14 +65,14 @@ def _jpeg(data: bytes) -> Salvaged | None:
                 return Salvaged(whole + END, info)
             # An unfinished download can end in zeros, which would decode as pixels.
             whole = whole.rstrip(b"\0") if whole.endswith(bytes(32)) else whole
-            return Salvaged(whole + END, info, whole + _noise() + END)
+            return Salvaged(whole + END, info, whole + _noise(restarts=len(RESTART.findall(kept[-1]))) + END)
     return None
 
 
-def _noise() -> bytes:
-    """Scan data, also behind each of the restart markers that a decoder may be waiting for."""
+def _noise(restarts: int) -> bytes:
+    """Scan data, also behind the restart marker that a decoder may be waiting for."""
     noise = random.Random(0).randbytes(256).replace(b"\xff", b"\x55")
-    return noise + b"".join(bytes([0xFF, restart]) + noise for restart in range(0xD0, 0xD8))
+    return noise + bytes([0xFF, 0xD0 + restarts % 8]) + noise
 
 
 def _png(data: bytes) -> Salvaged:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -119,6 +119,10 @@ class Encoder(nn.Module):
         variant = copy(self)
         variant._modules, variant.spec = dict(self._modules), spec
         return variant
+
+    @torch.no_grad()  # TorchScript would otherwise copy its weights as results of the originals
+    def clone(self) -> Self:
+        return deepcopy(self)
 
     def unprojected(self) -> "Encoder":
         """Gives what the projection takes."""

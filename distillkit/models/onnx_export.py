@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,7 +23,7 @@ from distillkit.models.onnx_model import BACKGROUND_KEY, CHECKSUM_KEY, INPUT, OU
 class _Graph(nn.Module):
     def __init__(self, encoder: Encoder, compute: Callable[[Encoder, Tensor], Tensor]) -> None:
         super().__init__()
-        self.encoder = deepcopy(encoder).cpu().requires_grad_(False)
+        self.encoder = encoder.clone().cpu().requires_grad_(False)
         self.compute = compute
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Running a finished encoder in torch."""
 
-from copy import deepcopy
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +16,7 @@ GPU_BATCH_PIXELS = 128 * 224 * 224
 
 def frozen_copy(encoder: Encoder, packed: bool = False) -> Encoder:
     """A copy that cannot learn, with each BatchNorm folded into the convolution before it."""
-    frozen = deepcopy(encoder).requires_grad_(False)
+    frozen = encoder.clone().requires_grad_(False)
     if not encoder.spec.architecture:
         return frozen
     for parent in list(frozen.modules()):
@@ -33,9 +32,7 @@ def frozen_copy(encoder: Encoder, packed: bool = False) -> Encoder:
     with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
         expected, found = encoder(probe).raw, frozen.place(encoder.device)(probe).raw
     tolerance = 1e-4 if encoder.device.type == "cpu" else 1e-2  # cuDNN multiplies in TF32
-    return (
-        frozen if (found - expected).norm() <= tolerance * expected.norm() else deepcopy(encoder).requires_grad_(False)
-    )
+    return frozen if (found - expected).norm() <= tolerance * expected.norm() else encoder.clone().requires_grad_(False)
 
 
 def as_images(pixels: np.ndarray, device: torch.device) -> Tensor:

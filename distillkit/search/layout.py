@@ -117,11 +117,9 @@ def publish(ledger: Ledger, description: Description) -> None:
     ledger.write_json(MARKER, description.model_dump())
 
 
-def remove_unused(ledger: Ledger, description: Description | None, structure: str | None) -> None:
-    """The parts of earlier indexes, and of attempts that failed. Without `structure`, all faiss files stay."""
-    used = [*_copy_files(description.copy_name), *_database_files(description), structure] if description else []
-    if description and not structure:
-        used += ledger.names(STRUCTURES)
+def remove_unused(ledger: Ledger, description: Description | None, structures: list[str]) -> None:
+    """The parts of earlier indexes, and of attempts that failed."""
+    used = [*_copy_files(description.copy_name), *_database_files(description), *structures] if description else []
     for name in ledger.names(PARTS):
         if name not in used:
             with suppress(PermissionError):  # Windows keeps a file that a search has open; the next update removes it

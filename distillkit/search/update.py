@@ -48,7 +48,7 @@ def index(
     check_factory(factory or "auto", loaded.spec.dim)
     galleries = _read_galleries(archives, loaded)
     with claim_folder(folder, MARKER, overwrite, layout.recognise_index) as ledger:
-        published, structure = _old_index(folder, Path(model), overwrite), None
+        published, structures = _old_index(folder, Path(model), overwrite), ledger.names(layout.STRUCTURES)
         anew = overwrite or not published or not (folder / published.database).exists()
         try:
             description = layout.set_up(ledger, Path(model), loaded.spec, published, anew)
@@ -70,11 +70,12 @@ def index(
                     store.add((entry for entry, _ in added.values()), (row for _, row in added.values()))
                     current = update_structure(store, ledger, factory, [*dropped, *replaced], added_after)
                     entries = store.count()
+            structures += [] if anew else [current]  # the old database names it already
             if description != published or not ledger.is_ours(MARKER):
                 layout.publish(ledger, description)
-            published, structure = description, current
+            published, structures = description, [current]
         finally:
-            _tidy(ledger, published, structure)
+            _tidy(ledger, published, structures)
     return {
         "entries": entries,
         "added": len(added) - len(replaced),
@@ -114,11 +115,11 @@ def _old_index(folder: Path, model: Path, overwrite: bool) -> Description | None
     return old
 
 
-def _tidy(ledger: Ledger, published: Description | None, structure: str | None) -> None:
+def _tidy(ledger: Ledger, published: Description | None, structures: list[str]) -> None:
     """Parts that an unreadable index.json may name stay. A failure here must not hide the one that led here."""
     if published or not (ledger.folder / MARKER).exists():
         with suppress(DistillkitError, OSError):
-            layout.remove_unused(ledger, published, structure)
+            layout.remove_unused(ledger, published, structures)
 
 
 def _new_rows(

@@ -1,7 +1,6 @@
 """Trying one step of each phase on copies of the networks, so that no phase fails after hours of the one before."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +38,7 @@ def repays_rehearsal(resources: Resources) -> bool:
 
 def rehearse(resources: Resources, fresh: dict[str, Encoder]) -> None:
     """Raises what the run would raise. It writes nothing, and leaves the networks as they are."""
-    recipe, fresh, networks = resources.recipe, deepcopy(fresh), dict[str, Encoder]()
+    recipe, fresh, networks = resources.recipe, _clones(fresh), dict[str, Encoder]()
     for name, phase in recipe.phases.items():
         few = min(phase.batch, max(IMAGES, 2 * (phase.per_class or DEFAULT_PER_CLASS), resources.team.size))
         try:
@@ -56,6 +55,10 @@ def rehearse(resources: Resources, fresh: dict[str, Encoder]) -> None:
         finish_student(networks["student"], recipe.student, 1, stand_in)
 
 
+def _clones(networks: dict[str, Encoder]) -> dict[str, Encoder]:
+    return {role: network.clone() for role, network in networks.items()}
+
+
 def _stand_in(resources: Resources, **changes: object) -> Resources:
     recipe = resources.recipe.model_copy(update={"runtime": resources.runtime.model_copy(update=QUICK), **changes})
     stand_in = Resources(recipe, replace(resources.dataset), resources.team, resources.trusted)
@@ -69,7 +72,7 @@ def _one_step(name: str, batch: int, networks: dict[str, Encoder], resources: Re
     phase = resources.recipe.phases[name]
     steps = step_count(phase, len(resources.dataset.train))
     short = phase.model_copy(update={"batch": batch, "steps": steps, "reuse": 1})
-    return PhaseLoop(name, deepcopy(networks), _stand_in(resources, phases={name: short}))
+    return PhaseLoop(name, _clones(networks), _stand_in(resources, phases={name: short}))
 
 
 def _fails(loop: PhaseLoop, last_try: bool) -> bool:

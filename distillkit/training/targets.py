@@ -18,6 +18,7 @@ from distillkit.files import digest
 from distillkit.models.device import has_vnni
 from distillkit.models.encoder import Encoder, Output
 from distillkit.models.torch_model import frozen_copy, inference_batch
+from distillkit.models.user_module import AdaptedModule
 from distillkit.training.batches import Batch, Batches
 from distillkit.training.resources import Resources
 
@@ -54,7 +55,7 @@ class FrozenTeacher:
     @cached_property
     def _folded(self) -> Encoder:
         folded = frozen_copy(self.exact)
-        if self.resources.bf16:  # cast once, instead of in every call
+        if self.resources.bf16 and not isinstance(folded.backbone, AdaptedModule):  # cast once, not in every call
             for module in folded.backbone.modules():
                 if type(module) in (torch.nn.Conv2d, torch.nn.Linear):
                     module.bfloat16()

@@ -38,7 +38,9 @@ class Trainer:
         checkpoint = self.ledger.folder / CHECKPOINT
         if resumed := checkpoint.exists():
             self.state = RunState.load(checkpoint, self.resources.device, self.resources.trusted)
-            self.resources.dataset.unreadable |= self.state.unreadable
+            dataset = self.resources.dataset
+            listed = {item.path for item in dataset.items}  # the data may have moved since
+            dataset.unreadable |= {path: reason for path, reason in self.state.unreadable.items() if path in listed}
         self.state.unreadable = self.resources.dataset.unreadable
         if resumed:
             self._note_resume()

@@ -1,5 +1,6 @@
 import json
 import shlex
+import statistics
 
 import pytest
 from helpers import PLUGINS, TINY, cli, docs_code, python, snapshot
@@ -22,6 +23,10 @@ from distillkit.recipe.text import parse_yaml
         (["student.dim=8"], "dimension (16)"),
         (["data.labelled=false"], "they need labels"),
         (["runtime.device=cuda:77"], "is not there"),
+        (["student.whiten=16"], "remove student.whiten"),
+        (["student.whiten_stages=[2]"], "do nothing without whiten"),
+        (["student.whiten_pool=gem"], "do nothing without whiten"),
+        ([f"seed={'x' * 5000}"], "xxx ... xxx"),
         (["seed"], "not KEY=VALUE"),
         (["phases.distill.lr=1e30"], "non-finite loss"),
         ([f"phases.distill.losses.x.type={PLUGINS}:NotScalar"], "must return a scalar"),
@@ -93,7 +98,9 @@ def test_the_tutorial_runs_as_written(photos, tmp_path, monkeypatch):
     result = cli(*command, *(f"--set={key}={value}" for key, value in tiny.items()))
     rows = json.loads((tmp_path / command[command.index("--out") + 1] / "results.json").read_text())["rows"]
     assert result.exit_code == 0 and [row["name"] for row in rows] == ["quickstart", "mine"]
-    assert rows[1]["difference"]["low"] <= rows[1]["difference"]["high"]
+    differences = [rows[1]["scores"][seed] - rows[0]["scores"][seed] for seed in "012"]
+    margin = 4.303 * statistics.stdev(differences) / 3**0.5  # Student's t for two degrees of freedom
+    assert rows[1]["difference"]["high"] == pytest.approx(statistics.mean(differences) + margin, abs=1e-4)
 
 
 def test_overwrite_spares_a_folder_that_only_shares_a_name(recipe, tmp_path):

@@ -149,6 +149,7 @@ def test_cars196_in_both_layouts(tmp_path):
         (tmp_path / "new" / folder).mkdir(parents=True)
     annotations(tmp_path / "new/devkit/cars_train_annos.mat", "fname", [("1.jpg", 196)])
     annotations(tmp_path / "new/cars_test_annos_withlabels.mat", "fname", [("1.jpg", 1)])
+    shutil.copy(tmp_path / "old/cars_annos.mat", tmp_path / "new")  # a stray one, without its images
     assert listed("cars196", tmp_path / "new") == [
         ("cars_train/1.jpg", "196", "test", None),
         ("cars_test/1.jpg", "1", "train", None),
@@ -216,3 +217,22 @@ def test_an_unknown_split_folder_is_not_taken_for_classes(tmp_path):
         class_folders(tmp_path / name, classes=3)
     with pytest.raises(DistillkitError, match="train folder beside eval"):
         load_dataset(Data(root=tmp_path))
+
+
+def test_identical_held_out_files_count_once(tmp_path):
+    class_folders(tmp_path / "train"), class_folders(tmp_path / "val", 3, first=20)
+    clean = load_dataset(Data(root=class_folders(tmp_path / "test", 3, first=10).parent))
+    for copy in ("test/class10/copy.png", "test/class11/copy.png", "val/class20/copy.png"):
+        shutil.copy(tmp_path / "test/class10/0.png", tmp_path / copy)
+    dataset = load_dataset(Data(root=tmp_path))
+    assert dataset.test == clean.test and dataset.val == clean.val and dataset.summary()["repeated"] == 3
+
+
+def test_a_query_with_a_gallery_images_bytes_is_left_out(tmp_path):
+    class_folders(tmp_path, 2)
+    shutil.copy(tmp_path / "class0/1.png", tmp_path / "copy.png")
+    rows = [f"class{c}/{n}.png,{c},test,{'gallery' if n else 'query'}" for c in range(2) for n in range(3)]
+    (tmp_path / "manifest.csv").write_text("\n".join(["path,label,split,role", "copy.png,0,test,query", *rows]))
+    dataset = load_dataset(Data(layout="manifest", root=tmp_path))
+    assert (len(dataset.test.queries), len(dataset.test.gallery)) == (2, 4)
+    assert dataset.repeated == [str(tmp_path / "copy.png")]

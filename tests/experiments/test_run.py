@@ -123,12 +123,14 @@ def test_an_own_teacher_on_unlabelled_photos(originals, tmp_path):
     image = picture(1, size=(48, 48))
     expected = own_teacher()[0]((torch.tensor(np.asarray(image)).permute(2, 0, 1)[None] / 255 - 0.5) / 0.25)
     np.testing.assert_allclose(
-        load_model(tmp_path / "run/teacher").embed([image]), (expected / expected.norm()).detach(), atol=1e-5
+        load_model(tmp_path / "run/teacher", trust_code=code).embed([image]),
+        (expected / expected.norm()).detach(),
+        atol=1e-5,
     )
     code.unlink()
     assert load_model(tmp_path / "run/student").embed([image]).shape == (1, 12)
     with pytest.raises(DistillkitError, match=r"mine\.py does not exist"):
-        load_model(tmp_path / "run/teacher")
+        load_model(tmp_path / "run/teacher", trust_code=code)
 
 
 def test_evaluate_on_other_data_and_on_seen_data(finished, photos, tmp_path):

@@ -138,6 +138,7 @@ def test_yaml_as_people_write_it():
         ("a: " + "[" * 5000 + "]" * 5000, "nested more than"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "aliases"),
         ("a: &a [*a]", "aliases"),
+        (f"a: &a {'x' * 100_000}\nseed: [{'*a, ' * 30_000}]", "aliases"),
         (
             "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),
             "aliases",
@@ -147,7 +148,7 @@ def test_yaml_as_people_write_it():
         ("- a list", "key: value"),
         ("a: !!python/object/apply:os.getcwd []", "constructor"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)

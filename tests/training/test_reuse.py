@@ -11,7 +11,7 @@ from distillkit.cache import Cache
 from distillkit.data import decoded
 from distillkit.data.items import Item
 from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.files import file_digest
+from distillkit.files import digest, file_digest
 from distillkit.training import targets
 from distillkit.training.loop import PhaseLoop
 
@@ -76,13 +76,16 @@ def test_a_damaged_entry_is_recomputed(recipe, teacher_passes, cold_cache):
 
 
 def test_the_cache_drops_the_least_recently_used(cold_cache):
-    cache = Cache(50e-6)
-    for number in range(12):
-        cache.write(f"entry{number}", np.zeros(10_000, np.uint8), 1)
-        os.utime(cache.folder / f"entry{number}.npz", (number, number))
-        assert cache.read("entry0")
-    assert sum(path.stat().st_size for path in cache.folder.iterdir()) <= 50_000
-    assert cache.read("entry11") and not cache.read("entry1")
+    cache, keys, folder = Cache(50e-6), [digest(number) for number in range(12)], cold_cache / "arrays"
+    folder.mkdir()
+    np.savez(users := folder / "mine.npz", np.arange(3))
+    os.utime(users, (0, 0))
+    for number, key in enumerate(keys):
+        cache.write(key, np.zeros(10_000, np.uint8), 1)
+        os.utime(folder / f"{key}.npz", (number, number))
+        assert cache.read(keys[0])
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 50_000
+    assert cache.read(keys[11]) and not cache.read(keys[1]) and users.exists()
 
 
 @pytest.mark.parametrize(("bar", "precision"), [(0.995, "int8"), (1.1, "fp32")])
