@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
 from distillkit.data.appearance import as_shown, reduction
+from distillkit.data.huge_png import can_stream, decode_reduced
 from distillkit.data.salvage import salvage
 from distillkit.errors import UnreadableImage, first_line
 from distillkit.files import PathLike
@@ -108,6 +109,8 @@ def _decode(file: IO[bytes], at_least: int | None, info: dict[str, bytes] | None
     with _decoding.taken(image.width * image.height):
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             _prepare_tiff(image)
+        elif can_stream(opened) and (factor := reduction(image.size, at_least)) > 1:
+            image = decode_reduced(opened, file, factor)
         image.load()
         if info:
             image = image.copy()  # it has not yet looked for EXIF and found none

@@ -61,6 +61,8 @@ def _why_not(error: Exception) -> str:
             "it is not a timm model. Give timm's name for it, or load it with its own library in a function, "
             'as "Your own teacher" in docs/search.md does for a transformers model'
         )
+    if isinstance(refusal := error.__cause__, hub_errors.HfHubHTTPError):  # the client blames this on the connection
+        return f"the hub answered {first_line(refusal)} Check the name, and that you have access to it"
     is_offline = isinstance(error, hub_errors.LocalEntryNotFoundError | ConnectionError | TimeoutError)
     advice = ". Without a connection, give a local file as `weights`" if is_offline else ""
     return first_line(error) + advice

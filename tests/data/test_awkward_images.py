@@ -11,7 +11,7 @@ from helpers import picture, python, save
 from PIL import Image, ImageCms, PngImagePlugin
 
 from distillkit import DistillkitError, load_image
-from distillkit.data import appearance
+from distillkit.data import appearance, huge_png
 from distillkit.data.listing import find_images
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)).resize((160, 120))
@@ -200,7 +200,24 @@ def test_a_large_image_goes_in_strips_and_a_huge_one_shrinks(load, monkeypatch):
     monkeypatch.setattr(appearance, "STRIP_PIXELS", 160 * 7)
     assert np.array_equal(load(data), whole) and np.array_equal(load(data, 16), whole)
     monkeypatch.setattr(appearance, "HUGE_PIXELS", 10_000), monkeypatch.setattr(appearance, "REDUCED_PIXELS", 2000)
-    assert np.array_equal(load(data, 16), Image.fromarray(whole.astype(np.uint8)).reduce(3))
+    expected = Image.fromarray(whole.astype(np.uint8)).reduce(3)
+    assert np.array_equal(load(encoded(image, "TIFF"), 16), expected)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "LA"])
+def test_a_huge_png_is_never_decoded_whole(load, monkeypatch, mode):
+    image = NOISE.copy()
+    image.putalpha(NOISE.getchannel(0))
+    data = encoded(image.convert(mode), "PNG")
+    expected = Image.fromarray(load(data).astype(np.uint8)).reduce(3)
+    for name, value in (("HUGE_PIXELS", 10_000), ("REDUCED_PIXELS", 2000)):
+        monkeypatch.setattr(appearance, name, value)
+    monkeypatch.setattr(huge_png, "STRIP_PIXELS", 160 * 7), monkeypatch.setattr(huge_png, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", None)
+    turned = data[:-12] + chunk(b"eXIf", directory(TURNED)) + data[-12:]
+    assert np.abs(load(turned, 16) - np.rot90(expected, -1)).max() <= 2
+    with pytest.raises(DistillkitError, match="truncated"):
+        load(data[:-600], 16)
 
 
 def test_loading_twice_turns_once_and_leaves_the_given_image_alone(tmp_path):
