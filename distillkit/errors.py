@@ -27,6 +27,10 @@ class UnreadableImage(DistillkitError):
         super().__init__(f"cannot read the image {path}: {reason}")
 
 
+class NewerFormat(DistillkitError):
+    """Stored data that a later release wrote."""
+
+
 class Interrupted(DistillkitError):
     """A signal stopped a run after its checkpoint was written."""
 

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import xxhash
 
-from distillkit.errors import DistillkitError
+from distillkit.errors import DistillkitError, NewerFormat
 
 PathLike = str | os.PathLike[str]
 SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")
@@ -54,7 +54,7 @@ def parse_versioned(text: str | bytes, newest: int, source: object) -> dict[str,
     except (ValueError, KeyError, TypeError) as error:
         raise DistillkitError(f"{source} is damaged, or was not written by distillkit") from error
     if version > newest:
-        raise DistillkitError(
+        raise NewerFormat(
             f"{source} has format version {version}, and this distillkit reads up to {newest}; upgrade distillkit"
         )
     return stored

@@ -82,9 +82,11 @@ class Ledger:
         """As `files.replacing`."""
         with replacing(self.folder / name) as scratch:
             yield scratch
-            if os.path.lexists(self.folder / name) and not self.is_ours(name):
+            path, content = self.folder / name, file_checksum(scratch)
+            is_same = path.is_file() and name in self and file_checksum(path) in (content, *self._checksums[name])
+            if os.path.lexists(path) and not is_same:
                 self._set_aside(name)
-            self.record({name: file_checksum(scratch)})
+            self.record({name: content})
 
     def write(self, name: str, content: str | bytes) -> None:
         with self.writing(name) as scratch:

@@ -121,6 +121,15 @@ def exported_module():
     return _as(lambda module: torch.export.export(module, (torch.zeros(2, 3, 48, 48),), dynamic_shapes=batch).module())
 
 
+def bounded():
+    batch = ({0: torch.export.Dim("batch", max=4)},)
+    return _as(lambda module: torch.export.export(module, (torch.zeros(2, 3, 48, 48),), dynamic_shapes=batch))
+
+
+def frozen_half():
+    return _as(lambda module: torch.jit.freeze(torch.jit.script(module.half())))
+
+
 def half():
     return _as(nn.Module.half)
 

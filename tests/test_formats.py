@@ -112,7 +112,12 @@ def test_a_finished_run_stays_as_it_is_and_is_scored_again_on_its_own_split(proj
 @pytest.mark.parametrize("marker", ["whole", "damaged"])
 def test_overwriting_a_run_that_has_no_ledger_spares_the_users_files(old_project, marker):
     folder = old_project / "finished"
-    mine = {folder / "evaluations/2.json": "{}", folder / "teacher/notes.txt": "mine", folder / "recipe.yaml": "# mine"}
+    noted = (folder / "evaluations/1.json").read_text().replace("{", '{\n  "note": 1,', 1)
+    mine = {
+        folder / "evaluations/2.json": noted,
+        folder / "teacher/notes.txt": "mine",
+        folder / "recipe.yaml": "# mine",
+    }
     for path, text in mine.items():
         path.write_text(text)
     if marker == "damaged":
@@ -124,13 +129,14 @@ def test_overwriting_a_run_that_has_no_ledger_spares_the_users_files(old_project
 
 
 def test_an_old_comparison_is_scored_by_todays_rules_without_training(old_project):
-    for name in ("class0/camera.mpo", "class1/no-end.jpg"):
-        (old_project / "photos" / name).unlink()
+    table = old_project / "comparison/results.md"
+    table.write_text(notes := table.read_text() + "my notes")
     (old,) = (old_project / "comparison/runs/recipe").iterdir()
     weights = (old / "student/model.safetensors").read_bytes()
     (row,) = compare(old_project / "recipe.yaml", old_project / "comparison", seeds=1)["rows"]
     assert row["runs"] == {0: str(old)} and (old / "student/model.safetensors").read_bytes() == weights
     assert json.loads((old / "metrics.json").read_text())["scoring"] == 2
+    assert table.with_name("results.md.kept-1").read_text() == notes
 
 
 def test_an_index_that_has_every_photo_twice_is_mended(old_project):

@@ -20,9 +20,9 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 HUGE_PIXELS, REDUCED_PIXELS, STRIP_PIXELS = 52_000_000, 8_000_000, 2_000_000
-SAMPLE_SIDE = 256
 USUAL_WHITES = (255, 1023, 4095, 65535)
-NEARLY_WHITE = 235
+NEARLY_WHITE = 240
+FEW_VALUES = 16
 UNSIGNED, WHITE_IS_ZERO = 1, 0  # values of TIFF's SampleFormat and PhotometricInterpretation
 
 
@@ -78,19 +78,26 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _sample(image: Image.Image) -> Image.Image:
-    return image.resize((min(image.width, SAMPLE_SIDE), min(image.height, SAMPLE_SIDE)), Image.Resampling.NEAREST)
+def _sample(image: Image.Image, side: int) -> Image.Image:
+    return image.resize((min(image.width, side), min(image.height, side)), Image.Resampling.NEAREST)
 
 
 def _backdrop(image: Image.Image) -> str:
-    """White, unless the picture would vanish on it."""
-    sample = np.asarray(_sample(image).convert("RGBA"))
-    opacity = sample[..., 3] / 255
-    if opacity.min() == opacity.max():
-        return "white"
-    darkest = np.minimum(np.minimum(sample[..., 0], sample[..., 1]), sample[..., 2])
-    visible = opacity[darkest < NEARLY_WHITE].sum()
-    return "black" if visible < 0.01 * min(opacity.sum(), (1 - opacity).sum()) else "white"
+    """White, unless that would hide most of the picture's outlines."""
+    for side in (256, 2048):  # the first can miss thin lines
+        sample = np.asarray(_sample(image, side).convert("RGBA"))
+        solid = sample[..., 3] > sample[..., 3].max() // 2
+        ink = solid & (np.minimum(np.minimum(sample[..., 0], sample[..., 1]), sample[..., 2]) < NEARLY_WHITE)
+        shown, hidden = _borders(ink, ~ink), _borders(solid & ~ink, ~solid)
+        if shown or hidden or max(image.size) <= side:
+            break
+    return "black" if hidden > 4 * shown else "white"
+
+
+def _borders(first: np.ndarray, second: np.ndarray) -> int:
+    """How often a pixel of one mask lies beside one of the other."""
+    pairs = (first, second), (second, first), (first.T, second.T), (second.T, first.T)
+    return sum(int(np.count_nonzero(one[1:] & other[:-1])) for one, other in pairs)
 
 
 def _flatten(image: Image.Image, backdrop: str) -> Image.Image:
@@ -109,7 +116,7 @@ def _to_eight_bits(image: Image.Image) -> Change:
         return (values.view(np.uint32) if unsigned and bits == 32 and part.mode == "I" else values).astype(np.float32)
 
     nominal = 1 if image.mode == "F" else 2 ** (bits if unsigned else bits - 1) - 1
-    black, white = _levels(values_of(_sample(image)), nominal)
+    black, white = _levels(values_of(_sample(image, 1024)), nominal)
 
     def convert(part: Image.Image) -> Image.Image:
         values = values_of(part)
@@ -127,7 +134,14 @@ def _levels(values: np.ndarray, nominal: int) -> tuple[float, float]:
     values = values[np.isfinite(values) & (values != 0)]
     if not values.size:
         return 0, nominal
+    distinct = np.unique(values)
+    if len(distinct) > FEW_VALUES:  # an extreme far from all others stands for no data, or for a burnt-out sensor
+        least, most = distinct[1].item(), distinct[-2].item()
+        reach = 2 * (most - least)
+        values = values[(values >= np.float64(least - reach)) & (values <= np.float64(most + reach))]
     low, high = np.percentile(values, (0.5, 99.5), method="nearest").tolist()  # a few stray values do not count
+    if nominal > 1 and np.count_nonzero(distinct > nominal / 16) > FEW_VALUES:  # such as stars on a dark sky
+        high = max(high, distinct[-FEW_VALUES].item())
     if low < -0.25 * high and low < high:
         return low, high
     overshoot = 1.25 if nominal == 1 else 1  # filters leave floats a little out of range

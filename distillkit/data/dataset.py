@@ -95,16 +95,18 @@ def split_items(items: list[Item], data: Data) -> Dataset:
     return Dataset(kind, train, *holdouts, {}, len(shared), repeated, fingerprints=fingerprints)
 
 
-def leave_out_trained(dataset: Dataset, trained_on: np.ndarray) -> None:
-    """Take the images with these short digests out of the test set. A ground truth's references stay."""
+def leave_out_trained(dataset: Dataset, trained_on: Mapping[str, np.ndarray]) -> None:
+    """Take the models' training images, as short digests, out of the test set. A ground truth's references stay."""
     items = dataset.test.items
-    seen = np.isin(short_digests(items), trained_on)
+    by_role = {role: np.isin(short_digests(items), digests) for role, digests in trained_on.items()}
+    seen = np.any(list(by_role.values()), 0)
     if not seen.any() or (dataset.kind == "copies" and dataset.test.queries):
         return
     if (~seen).sum() < 2:
         raise DistillkitError("the models were trained on these images, so there is nothing left to score them on")
     paths = [item.path for item, is_seen in zip(items, seen) if is_seen]
-    log.warning("%d images were trained on, and are left out: %s", len(paths), some(paths))
+    role = max(by_role, key=lambda role: by_role[role].sum())
+    log.warning("%d test images were in the %s's training data, and are left out: %s", len(paths), role, some(paths))
     dataset.test = _holdout([item for item, is_seen in zip(items, seen) if not is_seen], dataset.kind)
     dataset.trained_on_left_out = len(paths)
 

@@ -18,6 +18,9 @@ from distillkit.threads import Allowance
 MAX_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+# libtiff hands these over in the machine's byte order, and Pillow would swap them again.
+NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
+UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".tmp")
 ImageLike = PathLike | Image.Image
 
 _decoding = Allowance(MAX_PIXELS)  # over all threads, so that several huge images take turns
@@ -63,8 +66,8 @@ def is_image(path: str) -> bool:
         with open(path, "rb") as file:
             kind = _format_of(file)
             # Camera raw files start like a TIFF, and text can start like a BMP or a PPM.
-            if kind in ("TIFF", "BMP", "PPM"):
-                _decode(file, None)
+            if kind in ("TIFF", "BMP", "PPM") or (kind and path.endswith(UNFINISHED)):
+                _decode_or_salvage(file, 64)
             return kind is not None
     except _NeedsExtra:
         return True
@@ -105,7 +108,8 @@ def _decode(file: IO[bytes], at_least: int | None, info: dict[str, bytes] | None
     image: Image.Image = (opened := _open(file))
     if at_least:
         image.draft(None, (at_least, at_least))
-    sixteen_bit_colour = image.format in ("PNG", "TIFF") and re.search("RGB[AX]?;16", str(opened.tile))
+    layout = str([tile.args for tile in opened.tile[:1]])
+    sixteen_bit_colour = image.format != "BMP" and re.search("RGB[AX]?;16|'RGB', 65535", layout)
     with _decoding.taken(image.width * image.height):
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             _prepare_tiff(image)
@@ -127,7 +131,8 @@ def _decode(file: IO[bytes], at_least: int | None, info: dict[str, bytes] | None
 def _is_nearly_black(image: Image.Image) -> bool:
     counts = np.reshape(image.histogram(), (-1, 256))
     is_silhouette = image.mode == "RGBA" and counts[3, 16:].any() and counts[3, :255].any()
-    return not counts[:3, 16:].any() and not is_silhouette
+    is_bright = counts[:3, 16:255].any() or counts[:3, 255].sum() > 0.001 * counts[:3].sum()  # more than hot pixels
+    return not is_bright and not is_silhouette
 
 
 def _prepare_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
@@ -137,6 +142,12 @@ def _prepare_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
         for tag in set(exif) - {ExifTags.Base.Orientation}:
             del exif[tag]
     image.info.pop("xmp", None)
+    tags, tile = image.tag_v2, image.tile[0]
+    if image.use_load_libtiff and isinstance(tile.args, tuple) and tile.args[0] in NATIVE_ORDER:
+        image.tile = [tile._replace(args=(NATIVE_ORDER[tile.args[0]], *tile.args[1:]))]
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    if is_planar and not image.use_load_libtiff and tags[ExifTags.Base.BitsPerSample][0] > 8:
+        raise _Refused("its pixel format, 16-bit colour in separate planes, is not supported")
     stored_size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
     image.im = Image.new(image.mode, stored_size).im
 

@@ -2,11 +2,15 @@
 
 import random
 import re
+import struct
 import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
 MAX_PROFILE_BYTES = 2**26
+# TIFF's size, depth, compression, colour, orientation, strips, tiles, palette and JPEG tables; last, the colour profile
+PIXEL_TAGS = {*range(256, 260), 262, 266, 273, 274, *range(277, 280), 284, 292, 293, 317, 320, *range(322, 326)}
+PIXEL_TAGS |= {332, 338, 339, 347, *range(512, 533), 34675}
 # JPEG's markers
 FRAMES, PROGRESSIVE, SCAN, COMMENT = (0xC0, 0xC1, 0xC2), 0xC2, 0xDA, 0xFE
 APP0, EXIF, ICC, ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
@@ -28,6 +32,8 @@ def salvage(data: bytes) -> Salvaged | None:
         return _png(data)
     if data[8:12] == b"WEBP":
         return _webp(data)
+    if data[:4] in (b"II*\0", b"MM\0*"):
+        return _tiff(data)
     if data[4:8] == b"ftyp":  # AVIF and HEIC keep the orientation outside their EXIF item, so it can be renamed away
         return Salvaged(re.sub(rb"(?s)(infe.{8,10}?)Exif", rb"\1free", data, count=1), {})
     return None
@@ -60,7 +66,7 @@ def _jpeg(data: bytes) -> Salvaged | None:
         if not is_metadata:
             kept.append(data[found.start() : position])
         if marker == SCAN and not missing:
-            whole = b"".join(kept)
+            whole = b"".join(kept).rstrip(b"\xff")  # half of an end marker
             if data[position : position + 2] == END:
                 return Salvaged(whole + END, info)
             # An unfinished download can end in zeros, which would decode as pixels.
@@ -80,7 +86,7 @@ def _png(data: bytes) -> Salvaged:
     while position + 8 <= len(data):
         end = position + 12 + int.from_bytes(data[position : position + 4])
         name, body = data[position + 4 : position + 8], memoryview(data)[position + 8 : end - 4]
-        if name in (b"IHDR", b"PLTE", b"tRNS", b"IDAT"):
+        if name in (b"IHDR", b"PLTE", b"IDAT") or (name == b"tRNS" and _is_sound_transparency(data, position, end)):
             kept.append(data[position:end])
         elif name == b"eXIf":
             info["exif"] = bytes(body)
@@ -90,6 +96,24 @@ def _png(data: bytes) -> Salvaged:
                 info["icc_profile"] = zlib.decompressobj().decompress(packed, MAX_PROFILE_BYTES)
         position = end
     return Salvaged(b"".join(kept), info)
+
+
+def _is_sound_transparency(data: bytes, start: int, end: int) -> bool:
+    length = {0: 2, 2: 6}.get(data[25], end - start - 12)  # by the colour type in the header
+    return end - start - 12 == length and zlib.crc32(data[start + 4 : end - 4]) == int.from_bytes(data[end - 4 : end])
+
+
+def _tiff(data: bytes) -> Salvaged | None:
+    """The first directory, with only the tags that describe the pixels."""
+    order = "<" if data.startswith(b"II") else ">"
+    with suppress(struct.error):
+        (start,) = struct.unpack_from(f"{order}I", data, 4)
+        (count,) = struct.unpack_from(f"{order}H", data, start)
+        entries = [data[place : place + 12] for place in range(start + 2, start + 2 + 12 * count, 12)]
+        kept = [entry for entry in entries if struct.unpack_from(f"{order}H", entry)[0] in PIXEL_TAGS]
+        directory = struct.pack(f"{order}H", len(kept)) + b"".join(kept) + bytes(4)
+        return Salvaged(data[:start] + directory + data[start + len(directory) :], {})
+    return None
 
 
 def _webp(data: bytes) -> Salvaged:

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from distillkit.models.encoder import Encoder
 from distillkit.models.torch_model import TorchModel
+from distillkit.models.user_module import fixed_batch
 
 WARM_UP, TIMED = 2, 9
 
@@ -17,8 +18,8 @@ WARM_UP, TIMED = 2, 9
 def gflops(encoder: Encoder) -> float:
     """A multiply and an add count as two. Attention is counted only when it runs as plain products."""
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
-        encoder(encoder.blank())
-    return counter.get_total_flops() / 1e9
+        encoder(images := encoder.blank(min(fixed_batch(encoder.backbone) or 1, 64)))
+    return counter.get_total_flops() / 1e9 / len(images)
 
 
 def measure_cost(encoder: Encoder) -> dict[str, float]:

@@ -30,7 +30,8 @@ def count_seen(networks: Mapping[str, Encoder], dataset: Dataset) -> int:
 def check(recipe: PathLike, overrides: Mapping[str, Any] | None = None, trust_code: Trusted = ()) -> dict[str, Any]:
     """Validate a recipe, its plugins and its data, try a step of each phase, and say what a run would do."""
     setup = Setup.of(load_recipe(recipe, overrides), trust_code, stop_early=False)
-    rehearse(setup.resources, setup.networks)
+    with setup.running_plugins():
+        rehearse(setup.resources, setup.networks)
     dataset, phases = setup.resources.dataset, setup.resources.recipe.phases
     return {
         "data": dataset.summary() | {"test_images_trained_on": count_seen(setup.networks, dataset)},

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -18,12 +18,12 @@ from distillkit.errors import DistillkitError, Interrupted, first_line
 from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import PAGE_START, holds, recognise_run
 from distillkit.experiments.identity import differences
-from distillkit.experiments.run import run_setup
+from distillkit.experiments.run import own_list, run_setup
 from distillkit.experiments.scoring import galleries_for
 from distillkit.experiments.setup import Setup, open_resources, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.files import PathLike
-from distillkit.ledger import claim_folder, recognise
+from distillkit.ledger import UNKNOWN_CONTENT, claim_folder, recognise
 from distillkit.recipe.layers import override_layer
 from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.recipe.schema import Recipe, Runtime
@@ -35,14 +35,20 @@ from distillkit.threads import cpu_count
 from distillkit.training.trainer import LOG
 
 MARKER = "comparison.json"
-STARTS = {
-    "results.json": rb'\{\s+"metric": .{,100}"winner": ',
-    "results.csv": rb"name,setting,mean,std,verdict,",
-    "results.md": rb"\| row \| ",
-    "report.html": PAGE_START,
-}
-Job = tuple[str, Recipe, Path, tuple[str, ...], bool]  # the row, its recipe, the folder, trusted code, overwrite
+STARTS = {"results.json": rb'\{\s+"metric": .{,100}"winner": ', "report.html": PAGE_START}
 Outcome = tuple[Path, dict[str, Any]] | str  # the run's folder and metrics, or why it failed
+
+
+@dataclass
+class Job:
+    """One row with one seed."""
+
+    name: str
+    recipe: Recipe
+    folder: Path
+    overwrite: bool
+    trusted: tuple[str, ...]
+    once_unreadable: dict[str, str] | None
 
 
 def compare(
@@ -70,23 +76,27 @@ def compare(
     if not resolved:
         raise DistillkitError("no row has a valid recipe")
     first = _check_same_data(resolved)
+    lists = (own_list(first, run, run) for run in sorted(folder.glob(f"runs/*/seed{first.seed}-*")))
+    unreadable = next((found for found in lists if found is not None), None)
     jobs = [
-        (name, recipe.model_copy(update={"seed": first.seed + seed}), folder, trusted, overwrite)
+        Job(name, recipe.model_copy(update={"seed": first.seed + seed}), folder, overwrite, trusted, unreadable)
         for seed in range(seeds or rows.seeds)
         for name, recipe in resolved.items()
     ]
     with claim_folder(folder, MARKER, overwrite, _recognise) as ledger:
         ledger.refuse_foreign(FILES)
         ledger.write_json(MARKER, {"format": 1})
-        for (name, recipe, *_), outcome in zip(jobs, _side_by_side(jobs, devices) if devices else map(_run_job, jobs)):
+        for job, outcome in zip(jobs, _side_by_side(jobs, devices) if devices else map(_run_job, jobs)):
+            row, seed = results[job.name], job.recipe.seed
             if isinstance(outcome, str):
-                results[name].errors[recipe.seed] = outcome
+                row.errors[seed] = outcome
             else:
-                results[name].folders[recipe.seed], results[name].metrics[recipe.seed] = outcome
+                row.folders[seed], row.metrics[seed] = outcome
         summary = summarise(results, rows.setting)
         firsts = {name: next(iter(row.folders.values())) for name, row in results.items() if row.folders}
         best = max((row for row in summary["rows"] if "mean" in row), key=lambda row: row["mean"], default=None)
-        galleries = _galleries(best["name"], resolved[best["name"]], firsts[best["name"]], trusted) if best else []
+        shown = next((job for job in jobs if best and job.name == best["name"]), None)
+        galleries = _galleries(shown, firsts[shown.name]) if shown else []
         logs = {name: run / LOG for name, run in firsts.items()}
         for name, text in comparison_files(folder.resolve().name, summary, logs, galleries).items():
             ledger.write(name, text)
@@ -95,11 +105,12 @@ def compare(
 
 def _recognise(folder: Path) -> dict[str, str]:
     """Ledger entries for a comparison that has none. Its marker says too little, so its runs must show it."""
-    is_marked = recognise(folder, {MARKER: rb'\{\n  "format": 1\n\}\n\Z'})
-    found = recognise(folder, STARTS) if is_marked else {}
-    if is_marked and ("results.json" in found or any(map(recognise_run, folder.glob("runs/*/seed*")))):
-        return is_marked | found
-    return {}
+    found = recognise(folder, STARTS) if (folder / MARKER).is_file() else None
+    if found is None or not ("results.json" in found or any(map(recognise_run, folder.glob("runs/*/seed*")))):
+        return {}
+    # People edit the tables, and nothing proves that they did not.
+    marker = recognise(folder, {MARKER: rb'\{\n  "format": 1\n\}\n\Z'})
+    return dict.fromkeys((MARKER, *FILES), UNKNOWN_CONTENT) | marker | found
 
 
 def _check_same_data(recipes: dict[str, Recipe]) -> Recipe:
@@ -120,14 +131,15 @@ def _failure(name: str, error: Exception) -> str:
 
 
 def _run_job(job: Job) -> Outcome:
-    name, recipe, folder, trusted, overwrite = job
+    name, recipe = job.name, job.recipe
     log.info("%s, seed %d", name, recipe.seed)
     try:
-        setup, row = Setup.of(recipe, trusted), folder / "runs" / re.sub(r"[^\w=-]+", "-", name)[:60]
+        setup = Setup.of(recipe, job.trusted, once_unreadable=job.once_unreadable)
+        row = job.folder / "runs" / re.sub(r"[^\w=-]+", "-", name)[:60]
         # Found by content: a changed row runs again beside the old one, and an unchanged one resumes.
         identity, new = setup.identity(), row / f"seed{recipe.seed}-{setup.key()[:10]}"
         run = next((old for old in sorted(row.glob(f"seed{recipe.seed}-*")) if holds(old, identity)), new)
-        return run, run_setup(setup, run, overwrite, share_teacher=True, rescore=True)
+        return run, run_setup(setup, run, job.overwrite, share_teacher=True, rescore=True)
     except Interrupted:
         raise
     except Exception as error:
@@ -147,11 +159,11 @@ def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
     settings = max(1, cpu_count() // len(devices)), log.getEffectiveLevel()
 
     def work(job: Job) -> Outcome:
-        recipe, device = job[1], free.get()
+        recipe, device = job.recipe, free.get()
         recipe = recipe.model_copy(update={"runtime": recipe.runtime.model_copy(update={"device": device})})
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, settings) as process:
-                return process.submit(_run_job, (job[0], recipe, *job[2:])).result()
+                return process.submit(_run_job, replace(job, recipe=recipe)).result()
         except BrokenProcessPool:
             return "its process died, perhaps out of memory"
         finally:
@@ -161,11 +173,8 @@ def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
         return list(pool.map(work, jobs))
 
 
-def _galleries(name: str, recipe: Recipe, run: Path, trusted: Sequence[str]) -> list[Gallery]:
-    resources = open_resources(recipe, trusted)
-    networks = {
-        role: network.place(resources.device) for role, network in load_networks(run, resources.trusted).items()
-    }
-    return [
-        replace(gallery, note=f"From the row {name}. {gallery.note}") for gallery in galleries_for(networks, resources)
-    ]
+def _galleries(job: Job, run: Path) -> list[Gallery]:
+    resources = open_resources(job.recipe, job.trusted, once_unreadable=job.once_unreadable)
+    networks = {role: net.place(resources.device) for role, net in load_networks(run, resources.trusted).items()}
+    galleries = galleries_for(networks, resources)
+    return [replace(gallery, note=f"From the row {job.name}. {gallery.note}") for gallery in galleries]

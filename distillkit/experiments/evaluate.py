@@ -6,8 +6,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distillkit.console import log, silenced
 from distillkit.data.dataset import leave_out_trained
 from distillkit.errors import DistillkitError, some
@@ -72,9 +70,11 @@ def _data_to_score(folder: Path, networks: dict[str, Encoder], overrides: Mappin
     """The run's own data, also in a new place, keeps its split. Of other data, all is scored that was not learnt."""
     runtime = {key: value for key, value in overrides.items() if key.startswith("runtime")}
     if "data.root" not in overrides or _is_own_data(folder, networks, runtime | {"data.root": overrides["data.root"]}):
-        return open_own_data(folder, networks, overrides)
-    resources = open_resources(scoring_recipe(folder, networks, NOTHING_HELD_BACK | dict(overrides)))
-    leave_out_trained(resources.dataset, np.concatenate([network.trained_on.numpy() for network in networks.values()]))
+        resources = open_own_data(folder, networks, overrides)
+    else:
+        resources = open_resources(scoring_recipe(folder, networks, NOTHING_HELD_BACK | dict(overrides)))
+    if resources.dataset.fingerprints != read_identity(folder).get("images"):
+        leave_out_trained(resources.dataset, {role: network.trained_on.numpy() for role, network in networks.items()})
     return resources
 
 

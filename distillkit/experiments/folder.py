@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,31 +27,35 @@ RESULTS = (METRICS, CHECKPOINT, LOG, REPORT, *MODEL_FILES)
 
 MARKER_START = rb'\{\s+"format": \d+,\s+"identity": \{'
 PAGE_START = rb'<!doctype html>.{,1000}<link rel="icon" href="data:,">'
-_SCORES_START = rb'\{\s+"headline": '
+_SCORE_KEYS = rb"headline|scored_on|retrieval|cost|data|device|scoring|agreement_with"
+_ENTRY = rb'  "(?:%s)": [^\n]*\n(?:  [ }][^\n]*\n)*+'  # of the top level, with the lines that belong to it
+_SCORES = rb"\{\n(?:" + _ENTRY % _SCORE_KEYS + rb")+%s\}\n\Z"
 _STARTS = {
     MARKER: MARKER_START,
-    METRICS: _SCORES_START,
+    METRICS: _SCORES % (_ENTRY % b"phases"),
     CHECKPOINT: rb"PK.{,200}networks",
     LOG: rb'\{"phase": |\Z',
     REPORT: PAGE_START,
-    f"{EVALUATIONS}/[0-9]*.json": _SCORES_START + rb'.*\n  "recipe": \{',
+    f"{EVALUATIONS}/[0-9]*.json": _SCORES % (_ENTRY % b"recipe"),
     **{name: rb'\{\s+"format": \d+,\s+"backbone"' for name in MODEL_FILES if name.endswith(DESCRIPTION)},
     **{name: rb'.{8}\{.*"trained_on"' for name in MODEL_FILES if name.endswith(WEIGHTS)},
 }
 
 
 def recognise_run(folder: Path) -> dict[str, str]:
-    """Ledger entries for a run that has none. It must show itself by its marker, its scores or its checkpoint."""
+    """Ledger entries for a run that has none. It must show itself by its marker, or by files that only a run has."""
     found = recognise(folder, _STARTS) if (folder / MARKER).is_file() else {}
-    if not found.keys() & {MARKER, METRICS, CHECKPOINT}:
+    has_begun = LOG in found and recognise(folder, {RECIPE: rb"seed: .*\n  checkpoint_seconds: "})
+    if not found.keys() & {MARKER, METRICS, CHECKPOINT} and not has_begun:
         return {}
+    roles: Collection[str] = MODELS
     with suppress(DistillkitError, KeyError):
         identity = read_identity(folder)
-        roles = {*identity["starting weights"], *(["untrained"] if "student" in identity else [])}
-        found = {name: found[name] for name in found if name not in MODEL_FILES or name.partition("/")[0] in roles}
+        roles = [*identity["starting weights"], *(["untrained"] if "student" in identity else [])]
         if _is_resolved_recipe(folder / RECIPE, identity):
             found[RECIPE] = file_checksum(folder / RECIPE)
-    return dict.fromkeys((MARKER, METRICS, CHECKPOINT, LOG), UNKNOWN_CONTENT) | found
+    entries = dict.fromkeys((MARKER, *RESULTS), UNKNOWN_CONTENT) | found
+    return {name: entries[name] for name in entries if name not in MODEL_FILES or name.partition("/")[0] in roles}
 
 
 def _is_resolved_recipe(path: Path, identity: dict[str, Any]) -> bool:
@@ -141,12 +146,15 @@ def read_metrics(folder: Path) -> dict[str, Any] | None:
     return None
 
 
+def is_format_1(folder: Path, marker: str = MARKER) -> bool:
+    with suppress(DistillkitError):
+        return _read_marker(folder, marker)["format"] == 1
+    return False
+
+
 def once_unreadable(folder: Path, data: Data) -> dict[str, str] | None:
     """For a run of format 1, the files that it left out, where they lie now. None for any other folder."""
-    try:
-        if _read_marker(folder, MARKER)["format"] > 1:
-            return None
-    except DistillkitError:
+    if not is_format_1(folder):
         return None
     with suppress(DistillkitError, OSError, KeyError, TypeError):
         metrics = read_metrics(folder)

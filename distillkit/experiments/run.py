@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distillkit.console import log
+from distillkit.console import log, silenced
 from distillkit.errors import DistillkitError
 from distillkit.experiments import folder as run_folder
 from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import MARKER, METRICS, MODEL_FILES, MODELS, REPORT
 from distillkit.experiments.scoring import SCORING, galleries_for, score_networks
-from distillkit.experiments.setup import Setup, load_recipe
+from distillkit.experiments.setup import Setup, load_recipe, open_resources
 from distillkit.files import PathLike
 from distillkit.ledger import Ledger, claim_folder
 from distillkit.models.encoder import Encoder
@@ -43,17 +43,23 @@ def run(
 ) -> dict[str, Any]:
     """Returns what metrics.json holds. The same call resumes an unfinished run, and returns a finished one."""
     folder, resolved = Path(out or default_folder(recipe)), load_recipe(recipe, overrides)
-    setup = _on_its_own_list(resolved, folder, trust_code) or Setup.of(resolved, trust_code)
-    return run_setup(setup, folder, overwrite)
+    if (unreadable := own_list(resolved, folder, folder)) is not None:
+        setup = Setup.of(resolved, trust_code, once_unreadable=unreadable)
+        if run_folder.holds(folder, setup.identity()):
+            return run_setup(setup, folder, overwrite)
+    return run_setup(Setup.of(resolved, trust_code), folder, overwrite)
 
 
-def _on_its_own_list(recipe: Recipe, folder: Path, trust_code: Trusted) -> Setup | None:
-    """A run of format 1 could list and read fewer kinds of file, and goes on with those that it had."""
-    if (unreadable := run_folder.once_unreadable(folder, recipe.data)) is not None:
-        with suppress(DistillkitError):
-            setup = Setup.of(recipe, trust_code, once_unreadable=unreadable)
-            if run_folder.holds(folder, setup.identity()):
-                return setup
+def own_list(recipe: Recipe, folder: Path, run: Path, marker: str = MARKER) -> dict[str, str] | None:
+    """Format 1 could list and read fewer kinds of file, and its work goes on with those that it had.
+
+    Gives `once_unreadable` if the marker in `folder` is of that format and for these images; `run` knows the files.
+    """
+    with suppress(DistillkitError), silenced():
+        if run_folder.is_format_1(folder, marker):
+            unreadable = run_folder.once_unreadable(run, recipe.data) or {}
+            images = open_resources(recipe, once_unreadable=unreadable).dataset.fingerprints
+            return unreadable if images == run_folder.read_identity(folder, marker).get("images") else None
     return None
 
 
@@ -69,7 +75,7 @@ def run_setup(
     resources, team = setup.resources, setup.resources.team
     _refuse_own_start(resources.recipe, folder)
     ledger = Ledger(folder)  # only the leader writes, and it takes the one that it claims
-    with ExitStack() as claims:
+    with ExitStack() as claims, setup.running_plugins():
 
         def claim() -> tuple[dict[str, Any] | None, bool]:
             nonlocal ledger
@@ -109,14 +115,16 @@ def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> dict[str, Any] | 
     """Make the folder this run's, keeping what it can go on from. Returns the scores if the run is finished."""
     folder, recipe, identity = ledger.folder, setup.resources.recipe, setup.identity()
     same, has_checkpoint = run_folder.is_same_run(ledger, identity, overwrite), (folder / CHECKPOINT).exists()
-    if same and (metrics := run_folder.read_metrics(folder)):
-        if not (has_checkpoint and any(map(ledger.is_changed, MODEL_FILES))):
-            return metrics
-        log.info("a saved model has changed, so the models are made again from the checkpoint")
-    elif same and (folder / METRICS).exists() and recipe.phases and not has_checkpoint and not overwrite:
+    metrics = run_folder.read_metrics(folder)
+    faulty = [name for name in MODEL_FILES if ledger.is_changed(name)] if same and metrics else []
+    if overwrite:
+        faulty += [name for name in MODEL_FILES if name in ledger and not (folder / name).exists()]
+    if same and metrics and not faulty:
+        return metrics
+    if same and (folder / METRICS).exists() and recipe.phases and not has_checkpoint and not overwrite:
         raise DistillkitError(
-            f"{folder / METRICS} is damaged, and there is no checkpoint to make it again. "
-            "`distillkit evaluate` scores the saved models, and --overwrite trains new ones"
+            f"{folder / (faulty[0] if faulty else METRICS)} is damaged, and there is no checkpoint to make it again. "
+            "`distillkit evaluate` scores the saved models if they are whole, and --overwrite trains new ones"
         )
     roles = {*setup.networks, *(["untrained"] if recipe.student else [])}
     models = [name for name in MODEL_FILES if name.partition("/")[0] in roles]
@@ -125,6 +133,7 @@ def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> dict[str, Any] | 
     if not same or (overwrite and has_checkpoint and not is_intact(folder / CHECKPOINT)):
         run_folder.discard_results(ledger)
         run_folder.write_identity(ledger, identity)
+    ledger.remove([METRICS])  # it marks a finished run
     ledger.write(recipe_file, to_yaml(recipe.as_plain()))
     return None
 

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ from distillkit.models.build import build_encoder, copy_of_teacher
 from distillkit.models.device import choose_device
 from distillkit.models.encoder import Encoder
 from distillkit.recipe.layers import file_layers, override_layer
-from distillkit.recipe.loaded_code import loaded_digest
+from distillkit.recipe.loaded_code import loaded_digest, running
 from distillkit.recipe.plugins import Trusted, import_object, source_digest, trusted_places
 from distillkit.recipe.schema import Recipe
 from distillkit.team import Team
@@ -80,6 +81,7 @@ class Setup:
         once_unreadable: Mapping[str, str] | None = None,
     ) -> "Setup":
         resources = open_resources(recipe, trust_code, stop_early, once_unreadable)
+        loaded_code = {name: found for name, thing in _code(recipe).items() if (found := loaded_digest(thing))}
         networks: dict[str, Encoder] = {}
         whole_image = resources.dataset.kind == "copies"
         for role, settings in (("teacher", recipe.teacher), ("student", recipe.student)):
@@ -91,7 +93,10 @@ class Setup:
                 networks[role] = encoder.place(resources.device)
         check_against_data(recipe, resources.dataset, networks, resources.team.size)
         resources.load_own_gallery(networks.get("teacher"))  # a bad file must not wait for the training to end
-        return cls(resources, networks, _loaded_code(recipe))
+        return cls(resources, networks, loaded_code)
+
+    def running_plugins(self) -> AbstractContextManager[None]:
+        return running(_code(self.resources.recipe).values())
 
     def identity(self) -> dict[str, Any]:
         """All that the trained weights depend on. Files count by their content, not their place.
@@ -139,7 +144,6 @@ def _plugin_digests(recipe: Recipe, phase: str) -> dict[str, str]:
     return {name: found for name, loss in _losses(recipe, phase).items() if (found := source_digest(loss))}
 
 
-def _loaded_code(recipe: Recipe) -> dict[str, str]:
+def _code(recipe: Recipe) -> dict[str, Any]:
     code = {f"{phase}.{name}": loss for phase in recipe.phases for name, loss in _losses(recipe, phase).items()}
-    code |= {role: import_object(reference) for role, reference in _functions(recipe).items()}
-    return {name: found for name, thing in code.items() if (found := loaded_digest(thing))}
+    return code | {role: import_object(reference) for role, reference in _functions(recipe).items()}

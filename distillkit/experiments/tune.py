@@ -1,7 +1,9 @@
 """Searching a recipe's ranges with Optuna, on data that training and testing never see."""
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from distillkit.console import log
 from distillkit.errors import DistillkitError, Interrupted, RecipeError, some
 from distillkit.experiments import folder as run_folder
 from distillkit.experiments.check import count_seen
-from distillkit.experiments.run import run_setup
+from distillkit.experiments.run import own_list, run_setup
 from distillkit.experiments.setup import Setup, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.files import PathLike, seed_from
@@ -50,7 +52,9 @@ def tune(
     if on_data := [key for key in plan.ranges if key.partition(".")[0] in ("data", "seed")]:
         raise RecipeError(f"tune.ranges.{on_data[0]}: trials must share their data and seed")
     _recipe_at(layers, plan, {key: span.example for key, span in plan.ranges.items()})
-    setup = Setup.of(base, trusted := trusted_places(trust_code))
+    unreadable = own_list(base, folder, folder / TRIALS / "0", MARKER)
+    set_up = partial(Setup.of, trust_code=trusted_places(trust_code), once_unreadable=unreadable)
+    setup = set_up(base)
     if setup.resources.dataset.kind == "unlabelled" and (changing := _changing_the_teacher(plan, base)):
         raise RecipeError(
             f"tune.ranges.{changing[0]}: without labels a trial is scored against its teacher, so trials must share it"
@@ -58,12 +62,16 @@ def tune(
     if count_seen(setup.networks, setup.resources.dataset):
         raise DistillkitError("a saved model was trained on the validation images; give tune data that it has not seen")
     with claim_folder(folder, MARKER, overwrite, _recognise) as ledger:
-        _prepare(ledger, setup.identity() | {"tune": plan.model_dump(exclude={"trials"})}, overwrite)
+        ranges = {"tune": plan.model_dump(exclude={"trials"})}
+        if not _is_same_study(ledger, setup.identity() | ranges, overwrite):
+            if unreadable is not None:  # a new study takes today's list
+                setup = (set_up := partial(set_up, once_unreadable=None))(base)
+            _start_study(ledger, setup.identity() | ranges)
         study = _open_study(folder)
         while len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))) < (
             trials or plan.trials
         ):
-            _run_trial(study, layers, plan, base.seed, folder, trusted)
+            _run_trial(study, layers, plan, base.seed, folder, set_up)
         if not study.get_trials(False, (TrialState.COMPLETE,)):
             raise DistillkitError(f"every trial failed; the last: {study.trials[-1].user_attrs['error']}")
         best = _recipe_at(layers, plan, study.best_params).as_plain()
@@ -83,11 +91,20 @@ def _recognise(folder: Path) -> dict[str, str]:
     return {BEST: UNKNOWN_CONTENT} | found | {STUDY: ANY_CONTENT if STUDY in found else UNKNOWN_CONTENT}
 
 
-def _prepare(ledger: Ledger, identity: dict[str, Any], overwrite: bool) -> None:
+def _is_same_study(ledger: Ledger, identity: dict[str, Any], overwrite: bool) -> bool:
     same = run_folder.is_same_run(ledger, identity, overwrite, MARKER)
     ledger.refuse_foreign([STUDY, BEST])
-    if same:
-        return
+    if not same:
+        return False
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(ledger.folder / STUDY)) as database:
+        if database.execute("PRAGMA quick_check").fetchone() == ("ok",):
+            return True
+    if not overwrite:
+        raise DistillkitError(f"{ledger.folder / STUDY} is damaged; pass --overwrite to start the search again")
+    return False
+
+
+def _start_study(ledger: Ledger, identity: dict[str, Any]) -> None:
     if (ledger.folder / MARKER).exists() or STUDY in ledger:
         for trial in ledger.folder.glob(f"{TRIALS}/[0-9]*"):
             run_folder.discard_run(trial)
@@ -149,7 +166,7 @@ def _open_study(folder: Path) -> optuna.Study:
 
 
 def _run_trial(
-    study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, folder: Path, trusted: Sequence[str]
+    study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, folder: Path, set_up: Callable[[Recipe], Setup]
 ) -> None:
     # Seeded by the trial's number, so that a resumed study does not draw its first trials again.
     study.sampler = optuna.samplers.TPESampler(n_startup_trials=6, seed=seed_from(seed, len(study.trials)) % 2**32)
@@ -171,7 +188,7 @@ def _run_trial(
                 raise optuna.TrialPruned
 
     try:
-        setup = Setup.of(_recipe_at([*layers, ON_VALIDATION], plan, drawn), trusted)
+        setup = set_up(_recipe_at([*layers, ON_VALIDATION], plan, drawn))
         metrics = run_setup(setup, run, share_teacher=True, watch=watch)
         score = metrics["retrieval"][judged_setting(metrics["retrieval"])][metrics["headline"]]
         study.tell(trial, score)

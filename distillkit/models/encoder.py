@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from distillkit.errors import DistillkitError, first_line
 from distillkit.files import digest
 from distillkit.models.spec import ModelSpec
-from distillkit.models.user_module import AdaptedModule
+from distillkit.models.user_module import AdaptedModule, constants_of
 
 STAGES = 4
 
@@ -224,8 +224,8 @@ class Encoder(nn.Module):
 
     def fingerprint(self) -> str:
         """Changes with anything that changes the function from pixels to embeddings."""
-        spec, weights = self.spec, self.state_dict()
-        tensors = (tensor.cpu().reshape(-1).view(torch.uint8).numpy().data for tensor in weights.values())
+        spec, weights = self.spec, (*self.state_dict().values(), *constants_of(self.backbone))
+        tensors = (tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data for tensor in weights)
         architecture = spec.architecture and spec.architecture.partition(".")[0]
         normalisation = spec.preprocessing.mean, spec.preprocessing.std
         return digest(

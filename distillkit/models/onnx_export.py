@@ -18,6 +18,7 @@ from distillkit.errors import DistillkitError, first_line
 from distillkit.files import checksum
 from distillkit.models.encoder import Encoder
 from distillkit.models.onnx_model import BACKGROUND_KEY, CHECKSUM_KEY, INPUT, OUTPUT, SPEC_KEY
+from distillkit.models.user_module import fixed_batch
 
 
 class _Graph(nn.Module):
@@ -43,6 +44,10 @@ def _quiet() -> Iterator[None]:
 
 
 def trace(encoder: Encoder, compute: Callable[[Encoder, Tensor], Tensor], example: Tensor) -> onnx.ModelProto:
+    if fixed_batch(encoder.backbone):
+        raise DistillkitError(
+            f"{encoder.spec.backbone} was exported for a limited batch size, and ONNX needs a free one"
+        )
     try:
         with _quiet():
             program = torch.onnx.export(

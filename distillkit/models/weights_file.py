@@ -1,5 +1,6 @@
 """Finding a backbone's weights in a checkpoint, however the tool that trained it nested and named them."""
 
+import builtins
 import inspect
 import zipfile
 from collections import Counter, OrderedDict
@@ -24,8 +25,16 @@ TIMM_ADAPTERS = (
     "_filter_fn",
     "_filter_torchvision_pretrained",
 )
-USUAL_EXTRAS = ("argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
-PLAIN_TYPES = ("builtins.dict", "builtins.list", "builtins.int", "collections.defaultdict", "datetime.datetime")
+USUAL_EXTRAS = (
+    "numpy.ndarray",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray._reconstruct",
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
+HARMLESS = ("numpy.", "torch.", "functools.", "datetime.", "collections.")  # whose functions stand among settings
 MAX_DEPTH = 4
 
 
@@ -85,7 +94,7 @@ def _equal(first: Weights, second: Weights) -> bool:
 
 
 class _Ignored:
-    """Stands in for a NumPy value, so that unpickling builds none."""
+    """Stands in for a value such as a NumPy score, so that unpickling builds none."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -101,7 +110,13 @@ class _AsMapping:
         return OrderedDict()
 
 
+class _AsList:
+    def __new__(cls, *_: object) -> Any:
+        return []
+
+
 def _read(path: Path) -> object:
+    refused: list[str] = []
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load(path.read_bytes())
@@ -110,16 +125,24 @@ def _read(path: Path) -> object:
             if zipfile.is_zipfile(path):
                 names.update(torch.serialization.get_unsafe_globals_in_checkpoint(file))
                 file.seek(0)
-            stand_ins: list[Any] = [(_Ignored, name) for name in names if name.startswith("numpy.")]
-            stand_ins += [(_AsMapping, name) for name in names if _is_class(name) and not name.startswith("numpy.")]
+            refused = sorted(name for name in names if not _stand_in(name))
+            stand_ins: list[Any] = [(_stand_in(name), name) for name in names if name not in refused]
             with torch.serialization.safe_globals(stand_ins):
                 return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise DistillkitError(f"{path} is neither safetensors nor a torch file of plain tensors") from error
+        cause = f": loading it would call {some(refused)}" if refused else ""
+        raise DistillkitError(f"{path} is neither safetensors nor a torch file of plain tensors{cause}") from error
 
 
-def _is_class(name: str) -> bool:
-    return name in PLAIN_TYPES or name.rpartition(".")[2][:1].isupper()
+def _stand_in(name: str) -> type | None:
+    """None for any other function: a file that calls one is a program, not weights."""
+    module, _, last = name.rpartition(".")
+    if name == "collections.deque":
+        return _AsList
+    if name == "collections.defaultdict" or (last[:1].isupper() and not name.startswith("numpy.")):
+        return _AsMapping
+    is_type = module == "builtins" and isinstance(getattr(builtins, last, None), type)
+    return _Ignored if is_type or name.startswith(HARMLESS) else None
 
 
 def _state_dicts(stored: object, nesting: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Weights]]:
@@ -146,7 +169,11 @@ def _adapted(weights: Weights, module: nn.Module, own: Weights) -> Weights:
     """Without the classifier; and if need be, converted by timm from the form that the model's authors publish."""
     config = getattr(module, "pretrained_cfg", {})
     classifier = config.get("classifier") or ()
-    heads = tuple(f"{name}." for name in ([classifier] if isinstance(classifier, str) else classifier))
+    names = [classifier] if isinstance(classifier, str) else list(classifier)
+    # Some heads have a norm too, and go as a whole.
+    parents = (name.rpartition(".")[0] for name in names if "." in name)
+    names += [parent for parent in parents if not any(key.startswith(f"{parent}.") for key in own)]
+    heads = tuple(f"{name}." for name in names)
 
     def headless(weights: Weights) -> Weights:
         return {key: value for key, value in weights.items() if not key.startswith(heads)}

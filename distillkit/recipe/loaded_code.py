@@ -4,15 +4,14 @@ A notebook has no file to hash, a script can define a class twice, and a module 
 """
 
 import dis
-import functools
-import inspect
 import sys
 import sysconfig
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum
 from itertools import pairwise
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from distillkit.files import digest
@@ -20,6 +19,9 @@ from distillkit.files import digest
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 CHANGING_METHODS = ("append", "extend", "add", "update", "setdefault", "pop", "clear")
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
+WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "func", "args", "keywords")  # by decorators and partials
+
+_before_running: dict[str, str] = {}
 
 
 def loaded_digest(*things: object) -> str | None:
@@ -29,7 +31,19 @@ def loaded_digest(*things: object) -> str | None:
     """
     seen: set[int] = set()
     parts = [part for thing in things if _is_users(thing) for part in _describe(thing, seen, False)]
-    return digest(parts) if parts else None
+    return _before_running.get(found := digest(parts), found) if parts else None
+
+
+@contextmanager
+def running(things: Iterable[object]) -> Iterator[None]:
+    """What code changes by itself within this block, such as a count of its calls, is no edit."""
+    before = [(thing, loaded_digest(thing)) for thing in things]
+    try:
+        yield
+    finally:
+        for thing, earlier in before:
+            if earlier and (now := loaded_digest(thing)):
+                _before_running[now] = earlier
 
 
 def _is_users(thing: object) -> bool:
@@ -45,13 +59,9 @@ def _describe(thing: Any, seen: set[int], values: bool) -> Iterator[object]:
     if isinstance(thing, PLAIN):
         if values:
             yield repr(thing)
-    elif isinstance(thing, staticmethod | classmethod | property | functools.partial):
-        inner = tuple(getattr(thing, name, None) for name in ("__func__", "fget", "func", "args", "keywords"))
-        yield from _describe(inner, seen, values)
     elif isinstance(thing, type | FunctionType):
-        thing = inspect.unwrap(thing)
-        yield getattr(thing, "__qualname__", "")
-        if isinstance(thing, type | FunctionType) and _is_users(thing) and id(thing) not in seen:
+        yield thing.__qualname__
+        if _is_users(thing) and id(thing) not in seen:
             seen.add(id(thing))
             parts = _class_parts(thing) if isinstance(thing, type) else _function_parts(thing)
             for part in parts:
@@ -67,10 +77,25 @@ def _describe(thing: Any, seen: set[int], values: bool) -> Iterator[object]:
         if values and id(thing) not in seen:
             seen.add(id(thing))
             yield from _describe(tuple(thing.items() if isinstance(thing, dict) else thing), seen, values)
-    elif values and hasattr(thing, "shape") and hasattr(thing, "tolist"):  # an array or a tensor
+    elif not isinstance(thing, ModuleType) and id(thing) not in seen:
+        seen.add(id(thing))
+        yield from _describe(tuple(getattr(thing, name, None) for name in WRAPPED), seen, values and callable(thing))
+        if values:
+            yield from _describe_object(thing, seen)
+
+
+def _describe_object(thing: Any, seen: set[int]) -> Iterator[object]:
+    """A library's other objects, such as a logger, change as they are used, so only their kind counts."""
+    yield type(thing).__qualname__, str(getattr(thing, "__name__", ""))
+    if hasattr(thing, "shape") and hasattr(thing, "tolist"):  # an array or a tensor
         yield digest(thing.reshape(-1)[:100_000].tolist())
-    elif values and (_is_users(type(thing)) or isinstance(thing, Namespace | SimpleNamespace)):
-        yield from _describe((type(thing), getattr(thing, "__dict__", None)), seen, values)
+    elif isinstance(thing, Enum) or type(thing).__name__ == "dtype":
+        yield str(thing)
+    elif hasattr(thing, "named_children"):  # a torch module, by its settings and not its weights
+        settings = tuple(item for item in vars(thing).items() if not item[0].startswith(("_", "training")))
+        yield from _describe((type(thing), settings, tuple(thing.children())), seen, True)
+    elif _is_users(type(thing)) or isinstance(thing, Namespace | SimpleNamespace):
+        yield from _describe((type(thing), getattr(thing, "__dict__", None)), seen, True)
 
 
 def _class_parts(cls: type) -> list[object]:
@@ -95,7 +120,13 @@ def _function_parts(function: FunctionType) -> list[object]:
                 changed.add(name)
     # What a function writes to, such as a list of its losses, is a record and no setting.
     settings = [value for name, value in read.items() if name not in changed]
-    return [code, function.__defaults__, function.__kwdefaults__, *settings]
+    return [
+        code,
+        function.__defaults__,
+        tuple((function.__kwdefaults__ or {}).items()),
+        getattr(function, "__wrapped__", None),
+        *settings,
+    ]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

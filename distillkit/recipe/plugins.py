@@ -42,7 +42,8 @@ def find_trusted(reference: str, code_digest: str | None, trusted: Sequence[str]
     """
     stored, _, name = reference.rpartition(":")
     places = [stored if _is_file_of(stored, place) else place for place in trusted]
-    named = [place for place in places if os.path.basename(place) == stored.replace("\\", "/").rpartition("/")[2]]
+    file_name = stored.replace("\\", "/").rpartition("/")[2]
+    named = [place for place in places if os.path.basename(place) == file_name]
     for place in named or places:
         module = _import(place)
         function = getattr(module, name, None)
@@ -52,9 +53,10 @@ def find_trusted(reference: str, code_digest: str | None, trusted: Sequence[str]
             return f"{place}:{name}"
     if named:
         raise DistillkitError(f"{named[0]} has changed since {source} was saved, so its embeddings could differ")
+    hint = stored if os.path.exists(stored) else file_name
     raise DistillkitError(
         f"{source} needs the code {reference}, and stored data runs no code by itself. "
-        f"If you trust that code, pass --trust-code {stored} (in Python, trust_code=)"
+        f"If you trust that code, pass --trust-code {hint} (in Python, trust_code=)"
     )
 
 

@@ -30,12 +30,13 @@ def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, 
     ]
     scored = [row for row in rows if "scores" in row]
     # Agreement measures a row against its own teacher, and a teacher alone agrees with itself.
-    comparable = [row for row in scored if _shares_truth(results[row["name"]], results[scored[0]["name"]], row)]
+    alike = [row for row in scored if _shares_teacher(results[row["name"]], results[scored[0]["name"]])]
+    run = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
+    comparable = [row for row in alike if row["setting"] != "teacher" or "agreement_with" not in run]
     baseline = rows[0]["scores"] if rows[0] in comparable else {}
     for row in (row for row in rows[1:] if "scores" in row):
         row["difference"] = paired_difference(row["scores"], baseline) if row in comparable else None
         row["verdict"] = _verdict(row["scores"], baseline) if row in comparable else "not comparable"
-    run = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
     gap = _gap(comparable, run.get("headline"))
     for row in scored:
         closes = gap and row in comparable and row["setting"] == "asymmetric"
@@ -43,20 +44,16 @@ def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, 
     return {
         "metric": run.get("headline"),
         "scored_on": run.get("scored_on"),
-        "winner": winner({row["name"]: row["scores"] for row in scored}) if comparable == scored else None,
-        "comparable": comparable == scored,
+        "winner": winner({row["name"]: row["scores"] for row in comparable}) if alike == scored else None,
+        "comparable": alike == scored,
         "gap": gap,
         "rows": rows,
     }
 
 
-def _shares_truth(row: RowResults, first: RowResults, described: dict[str, Any]) -> bool:
-    teachers = [
-        (row.metrics[seed].get("agreement_with"), first.metrics[seed].get("agreement_with"))
-        for seed in row.metrics.keys() & first.metrics.keys()
-    ]
-    judges_itself = described["setting"] == "teacher" and any(ours for ours, _ in teachers)
-    return all(ours == theirs for ours, theirs in teachers) and not judges_itself
+def _shares_teacher(row: RowResults, first: RowResults) -> bool:
+    seeds = row.metrics.keys() & first.metrics.keys()
+    return all(row.metrics[seed].get("agreement_with") == first.metrics[seed].get("agreement_with") for seed in seeds)
 
 
 def _gap(rows: list[dict[str, Any]], metric: str | None) -> dict[str, Any] | None:

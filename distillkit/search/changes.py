@@ -1,7 +1,7 @@
 """Which entry each file is: the same, a moved one, another name for one, or none yet. And which entries are gone."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -57,6 +57,14 @@ class Changes:
     def stamp(self, path: str, imported: bool = False) -> str | None:
         stat = self._stats.get(path)
         return stamp_of(stat) + ("" if imported or is_settled(stat) else YOUNG) if stat else None
+
+    def embed_again(self, numbers: list[int]) -> bool:
+        """False if the file of one of these entries is not here."""
+        wanted = set(numbers)
+        paths = [path for path, (number, _) in self.entries.items() if number in wanted]
+        self._stats |= {path: _stat(path) for path in paths}
+        self.to_embed += [self._describe(path, imported=False) for path in paths]
+        return all(self._stats[path] for path in paths)
 
     def _one_name_each(self) -> dict[str, str]:
         """Links, hard links and other spellings of a path lead to one file, and that has one entry."""
@@ -138,34 +146,37 @@ class Changes:
                 del self.entries[entry.path]
 
     def _drop_deleted(self, folders: list[str], prune: bool) -> None:
-        for folder in (*folders, *self._former_names(folders)):
-            prefix = os.path.join(folder, "")
-            inside = {
-                number
-                for path, (number, entry) in self._known.items()
-                if path.startswith(prefix) and not entry.imported
-            }
-            absent = (
-                path for path, (number, _) in self.entries.items() if number in inside and path not in self._stats
-            )
-            gone = [path for path in absent if _is_gone(path) and not os.path.islink(path)] if inside else []
-            if len(gone) <= MAX_DROPPED * len(inside) or prune:
-                for path in gone:
-                    del self.entries[path]
-            elif folder in folders:  # the rest of a former folder may yet turn up in another
+        for folder, renamed_to in (dict.fromkeys(folders, "") | self._former_names(folders)).items():
+            inside = self._inside(folder)
+            if not inside and not renamed_to and not os.path.lexists(folder):
+                raise DistillkitError(f"{folder} does not exist")
+            absent = (path for number, path in inside.items() if self.entries.get(path, (0,))[0] == number)
+            gone = [path for path in absent if path not in self._stats and _is_gone(path) and not os.path.islink(path)]
+            # A file that moved with its folder and was edited is not lost.
+            lost = [path for path in gone if not renamed_to or renamed_to + path[len(folder) :] not in self._stats]
+            if len(lost) > MAX_DROPPED * len(inside) and not prune:
                 raise DistillkitError(
-                    f"{len(gone)} of the {len(inside)} indexed images under {folder} are gone. "
+                    f"{len(lost)} of the {len(inside)} indexed images under {folder} are gone. "
                     "If they were deleted, and this is not an unmounted disk, pass --prune"
                 )
+            for path in gone:
+                del self.entries[path]
 
-    def _former_names(self, folders: list[str]) -> list[str]:
-        """What these folders were called, judging by the files that moved with them."""
-        former = set()
+    def _inside(self, folder: str) -> dict[int, str]:
+        """The entries that were under a folder, other than imported ones."""
+        prefix = os.path.join(folder, "")
+        known = self._known.items()
+        return {number: path for path, (number, entry) in known if path.startswith(prefix) and not entry.imported}
+
+    def _former_names(self, folders: list[str]) -> dict[str, str]:
+        """Folders that are gone, and most of whose files are now at the same places in one of these."""
+        moved = Counter[tuple[str, str]]()
         for old, new in self.moves.items():
             for folder in folders:
                 if new.startswith(os.path.join(folder, "")) and old.endswith(within := new[len(folder) :]):
-                    former.add(old.removesuffix(within))
-        return sorted(filter(_is_gone, former - {""}))
+                    moved[old.removesuffix(within), folder] += 1
+        gone = [(old, new, count) for (old, new), count in moved.items() if _is_gone(old or os.sep)]
+        return {old: new for old, new, count in gone if 2 * count >= len(self._inside(old))}
 
 
 def _stat(path: str) -> os.stat_result | None:

@@ -83,7 +83,7 @@ class Index:
         if description.size is None and self._brings_model:  # format 1 does not say
             with suppress(DistillkitError):
                 spec = load_model(copy).spec if copy.is_file() else ModelSpec.of_folder(copy)
-                description.size, description.distilled_at = spec.preprocessing.size, spec.distilled_at
+                description.size = spec.preprocessing.size
         store = Store(self._folder, description)
         if self._opened:
             self._store.close()

@@ -79,22 +79,33 @@ def recognise_index(folder: Path) -> dict[str, str]:
     names = [path.name for path in folder.iterdir()]
     found = {name: file_checksum(folder / name) for name in names if re.fullmatch(STRUCTURES, name)}
     if not description:
-        return found | {name: ANY_CONTENT for name in databases if name == "entries.sqlite"}
+        copies = [name for copy in ("model", "model.onnx") for name in _copy_files(copy) if (folder / name).is_file()]
+        return (
+            found
+            | dict.fromkeys(copies, UNKNOWN_CONTENT)
+            | dict.fromkeys(databases.keys() & {"entries.sqlite"}, ANY_CONTENT)
+        )
     is_intact = has_intact_copy(folder, description)
     for name in _copy_files(description.copy_name):
         found[name] = file_checksum(folder / name) if is_intact else UNKNOWN_CONTENT
     return found | {MARKER: file_checksum(folder / MARKER)} | dict.fromkeys(_database_files(description), ANY_CONTENT)
 
 
-def set_up(ledger: Ledger, model: Path, spec: ModelSpec, old: Description | None, anew: bool) -> Description:
-    """Put a sound copy of the model in the folder, and choose the database. Neither touches the old index."""
-    identity = model_identity(model)
-    same_model = old is not None and old.model == identity
-    if old and same_model:
-        copy_name = old.copy_name
-    else:
-        copy_name = _unused(ledger.folder, "model", ".onnx" if model.is_file() else "")
-    description = Description(
+def stored_databases(ledger: Ledger) -> list[str]:
+    return [name for name in ledger.names(DATABASES) if (ledger.folder / name).exists()]
+
+
+def recover_description(ledger: Ledger, model: Path, spec: ModelSpec) -> Description | None:
+    """For a lost index.json: if the folder has one database and one model, which is this one, they belong together."""
+    copies = {name.partition("/")[0] for name in ledger.names(rf"{MODELS}(/.*)?") if (ledger.folder / name).exists()}
+    if len(databases := stored_databases(ledger)) != 1 or len(copies) != 1:
+        return None
+    description = _describe(model_identity(model), spec, copies.pop(), databases[0])
+    return description if has_intact_copy(ledger.folder, description) else None
+
+
+def _describe(identity: str, spec: ModelSpec, copy_name: str, database: str) -> Description:
+    return Description(
         model=identity,
         space=spec.space,
         dim=spec.dim,
@@ -102,8 +113,20 @@ def set_up(ledger: Ledger, model: Path, spec: ModelSpec, old: Description | None
         size=spec.preprocessing.size,
         distilled_at=spec.distilled_at,
         copy_name=copy_name,
-        database=old.database if old and not anew else _unused(ledger.folder, "entries", ".sqlite"),
+        database=database,
     )
+
+
+def set_up(ledger: Ledger, model: Path, spec: ModelSpec, old: Description | None, anew: bool) -> Description:
+    """Put a sound copy of the model in the folder, and choose the database. Neither touches the old index."""
+    identity = model_identity(model)
+    same_model = old is not None and old.model == identity and old.copy_name.endswith(".onnx") == model.is_file()
+    if old and same_model:
+        copy_name = old.copy_name
+    else:
+        copy_name = _unused(ledger.folder, "model", ".onnx" if model.is_file() else "")
+    database = old.database if old and not anew else _unused(ledger.folder, "entries", ".sqlite")
+    description = _describe(identity, spec, copy_name, database)
     for name in _copy_files(copy_name):
         if not (same_model and ledger.is_ours(name)):
             with ledger.writing(name) as scratch:

@@ -49,7 +49,9 @@ class Store:
                 self._db.executescript(SCHEMA)
 
     def damaged(self) -> DistillkitError:
-        return DistillkitError(f"{self.path} is damaged; `distillkit index --overwrite` embeds the images again")
+        return DistillkitError(
+            f"{self.path} is damaged; `distillkit index` repairs what it can, and with --overwrite starts again"
+        )
 
     def unfinished(self) -> DistillkitError:
         return DistillkitError(f"the index {self.folder} was never finished; run `distillkit index` again")
@@ -135,11 +137,20 @@ class Store:
         while rows := cursor.fetchmany(CHUNK):
             yield np.array([number for number, _ in rows], np.int64), self._matrix(vector for _, vector in rows)
 
+    def damaged_ids(self) -> list[int]:
+        rows = self._db.execute("SELECT id, vector FROM entries LEFT JOIN vectors USING (id)")
+        return [number for number, blob in rows if not self._checked(blob)]
+
     def _matrix(self, blobs: Iterable[bytes]) -> np.ndarray:
-        """Each blob is a vector and its checksum. Format 1 wrote the vector alone."""
-        length, vectors = 4 * self.dim, []
-        for blob in blobs:
-            vectors.append(vector := blob[:length] if isinstance(blob, bytes) else b"")
-            if len(vector) != length or (len(blob) > length and not blob.endswith(xxh3_64_digest(vector))):
-                raise self.damaged()
+        vectors = list(map(self._checked, blobs))
+        if not all(vectors):
+            raise self.damaged()
         return np.frombuffer(b"".join(vectors), "<f4").reshape(-1, self.dim)
+
+    def _checked(self, blob: object) -> bytes:
+        """The vector of a blob that ends in its checksum, or nothing. Format 1 wrote the vector alone."""
+        length = 4 * self.dim
+        if not isinstance(blob, bytes) or len(blob) < length:
+            return b""
+        vector = blob[:length]
+        return vector if len(blob) == length or blob.endswith(xxh3_64_digest(vector)) else b""

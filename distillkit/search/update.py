@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from distillkit.data.listing import as_list, find_images
-from distillkit.errors import DistillkitError, some
+from distillkit.errors import DistillkitError, NewerFormat, some
 from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.files import PathLike
 from distillkit.ledger import Ledger, claim_folder
 from distillkit.models.base import Model
 from distillkit.models.loading import load_model
+from distillkit.models.spec import ModelSpec
 from distillkit.recipe.plugins import Trusted
 from distillkit.search import layout
 from distillkit.search.changes import Changes
@@ -41,22 +42,27 @@ def index(
     folder, sources = Path(out), [os.path.abspath(source) for source in as_list(images)]
     archives = [source for source in sources if source.lower().endswith(".npz")]
     places = [source for source in sources if source not in archives]
-    files = find_images(places, allow_none=bool(archives) or ((folder / MARKER).exists() and not overwrite))
+    updates = (folder / MARKER).exists() and not overwrite
+    vanished = [place for place in places if not os.path.lexists(place)] if prune and updates else []
+    files = find_images([place for place in places if place not in vanished], allow_none=bool(archives) or updates)
     loaded = load_model(model, device, trust_code)
     from distillkit.search.structure import check_factory, update_structure  # faiss must load after torch
 
     check_factory(factory or "auto", loaded.spec.dim)
     galleries = _read_galleries(archives, loaded)
     with claim_folder(folder, MARKER, overwrite, layout.recognise_index) as ledger:
-        published, structures = _old_index(folder, Path(model), overwrite), ledger.names(layout.STRUCTURES)
+        published, structures = _old_index(ledger, Path(model), loaded.spec, overwrite), ledger.names(layout.STRUCTURES)
         anew = overwrite or not published or not (folder / published.database).exists()
+        was_empty = not layout.stored_databases(ledger)
         try:
             description = layout.set_up(ledger, Path(model), loaded.spec, published, anew)
             with closing(Store(folder, description, create=True)) as store:
                 with store.transaction():
                     known = store.entries()
                 imported = [file for gallery, _ in galleries for file in gallery.files if file]
-                changes = Changes(known, files, imported, [place for place in places if os.path.isdir(place)], prune)
+                changes = Changes(
+                    known, files, imported, [place for place in places if not os.path.isfile(place)], prune
+                )
                 added, counts = _new_rows(changes, galleries, loaded, store)
                 if not known and not added:
                     raise DistillkitError("none of the images could be read")
@@ -75,7 +81,7 @@ def index(
                 layout.publish(ledger, description)
             published, structures = description, [current]
         finally:
-            _tidy(ledger, published, structures)
+            _tidy(ledger, published, structures, was_empty)
     return {
         "entries": entries,
         "added": len(added) - len(replaced),
@@ -96,16 +102,17 @@ def _read_galleries(archives: list[str], model: Model) -> list[tuple[OwnGallery,
     return [(gallery, gallery.verify(model)) for gallery in galleries]
 
 
-def _old_index(folder: Path, model: Path, overwrite: bool) -> Description | None:
-    """Refuses another model's index, and a damaged one, unless it may be discarded."""
-    advice = "Pass --overwrite to discard the index and start again"
-    if not (folder / MARKER).exists():
+def _old_index(ledger: Ledger, model: Path, spec: ModelSpec, overwrite: bool) -> Description | None:
+    """Refuses another model's index, and one that is beyond repair, unless it may be discarded."""
+    folder, advice = ledger.folder, "Pass --overwrite to discard the index and start again"
+    if not (folder / MARKER).exists() and not layout.stored_databases(ledger):
         return None
     try:
         old = layout.read_description(folder)
     except DistillkitError as error:
-        if overwrite:
-            return None
+        recovered = None if isinstance(error, NewerFormat) else layout.recover_description(ledger, model, spec)
+        if recovered or overwrite:
+            return recovered
         raise DistillkitError(f"{error}. {advice}") from None
     if not overwrite and (folder / old.database).exists() and old.model != layout.model_identity(model):
         raise DistillkitError(
@@ -115,9 +122,9 @@ def _old_index(folder: Path, model: Path, overwrite: bool) -> Description | None
     return old
 
 
-def _tidy(ledger: Ledger, published: Description | None, structures: list[str]) -> None:
-    """Parts that an unreadable index.json may name stay. A failure here must not hide the one that led here."""
-    if published or not (ledger.folder / MARKER).exists():
+def _tidy(ledger: Ledger, published: Description | None, structures: list[str], was_empty: bool) -> None:
+    """Parts that a lost index.json named stay. A failure here must not hide the one that led here."""
+    if published or was_empty:
         with suppress(DistillkitError, OSError):
             layout.remove_unused(ledger, published, structures)
 
@@ -127,6 +134,11 @@ def _new_rows(
 ) -> tuple[Rows, dict[str, int]]:
     rows: Rows = {}
     unverified = 0
+    if not changes.to_embed:  # reading every vector would slow down each small addition
+        with store.transaction():
+            damaged = store.damaged_ids()
+        if damaged and not changes.embed_again(damaged):
+            raise store.damaged()
     for gallery, verified in galleries:
         rows |= (imported := _imported_rows(gallery, changes, store))
         unverified += 0 if verified else len(imported)

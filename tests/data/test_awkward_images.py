@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 from helpers import picture, python, save
-from PIL import Image, ImageCms, PngImagePlugin
+from PIL import Image, ImageCms, ImageDraw, PngImagePlugin
 
 from distillkit import DistillkitError, load_image
 from distillkit.data import appearance, huge_png
@@ -109,7 +109,9 @@ JPEG_KINDS = [{}, {"progressive": True}, {"restart_marker_rows": 1}]
 
 
 @pytest.mark.parametrize("options", JPEG_KINDS)
-@pytest.mark.parametrize("trailer", [b"", b"SEFH", bytes(500), np.random.default_rng(1).bytes(2000)], ids=range(4))
+@pytest.mark.parametrize(
+    "trailer", [b"", b"\xff", b"SEFH", bytes(500), np.random.default_rng(1).bytes(2000)], ids=range(5)
+)
 def test_a_jpeg_without_its_end_marker(load, options, trailer):
     jpeg = encoded(NOISE, "JPEG", **options)
     for at_least in (None, 16):
@@ -168,6 +170,27 @@ def test_floats_in_any_range_show_their_picture(load, change):
     assert np.corrcoef(found.ravel(), GREY.ravel())[0, 1] > 0.99 and found.std() > 30
 
 
+@pytest.mark.parametrize("no_data", [-9999, -3.4e38, 9.97e36])
+def test_rows_without_data_do_not_set_the_range(load, no_data):
+    values = GREY / np.float32(255)
+    values[:10] = no_data
+    assert np.abs(load(tiff(values.tobytes(), 32, 3))[10:, :, 0] - GREY[10:]).max() <= 1
+
+
+def test_stars_on_a_dark_sky_keep_their_brightness(load):
+    sky = WIDE * 2
+    sky[0, :40] = np.linspace(20_000, 65_535, 40)
+    assert np.abs(load(tiff(sky.astype("<u2").tobytes(), 16))[..., 0] - sky / 257).max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tiff_or_a_png_whose_odd_tag_stops_pillows_header(load):
+    for odd in ([(282, ASCII, 3, 0x3237), (283, ASCII, 3, 0x3237), (296, SHORT, 1, 3)], [(270, ASCII, 99, 10**7)]):
+        assert np.array_equal(load(tiff(GREY.tobytes(), 8, more=odd))[..., 0], GREY)
+    png = encoded(NOISE, "PNG")
+    assert np.array_equal(load(png[:33] + chunk(b"tRNS", b"x") + png[33:]), NOISE)
+
+
 def test_rare_pixel_formats_are_refused_by_name(load):
     with pytest.raises(DistillkitError, match="pixel format"):
         load(tiff(GREY.astype("<f8").tobytes(), 64, 3))
@@ -184,6 +207,15 @@ def test_art_on_transparency_is_visible(load, mode, ink, backdrop):
     art.paste((ink, ink, ink, 255), (10, 10, 30, 20))
     found = load(encoded(art.convert(mode), "PNG"))
     assert (found[15, 15, 0], found[0, 0, 0]) == (ink, backdrop)
+
+
+def test_thin_white_lines_and_white_letters_beside_a_coloured_dot(load):
+    art = Image.new("RGBA", (1024, 1024))
+    ImageDraw.Draw(art).rectangle((100, 100, 900, 900), outline="white")
+    assert load(encoded(art, "PNG")).mean() < 1
+    art = Image.new("RGBA", (200, 100))
+    ImageDraw.Draw(art).text((5, 20), "LOGO", "white", font_size=50), art.paste("red", (180, 50, 190, 60))
+    assert load(encoded(art, "PNG"))[0, 0, 0] == 0
 
 
 def test_a_white_page_with_round_corners_stays_on_white(load):
@@ -241,6 +273,7 @@ def test_images_are_listed_by_their_content(tmp_path):
     for name, kind in kinds.items():
         (tmp_path / name).write_bytes(encoded(picture(1), kind))
     others = {
+        "a.jpg.part": encoded(NOISE, "JPEG")[:1500],
         "a.txt": b"BMW parts",
         "b.txt": b"P1 is first",
         "raw.cr2": directory(TURNED),

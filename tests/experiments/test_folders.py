@@ -98,6 +98,10 @@ def test_compare_and_tune_keep_edited_results_and_added_files(recipe, tmp_path):
     tune(recipe, tuned, QUICK | RANGES | {"seed": 1}, trials=1, overwrite=True)
     assert (tuned / "trials/0/student/notes.txt").exists() and (tuned / "best.yaml.kept-1").read_text() == "mine"
     assert (tuned / "trials/0/metrics.json").exists() and not (tuned / "trials/1").exists()
+    put(tuned / "study.sqlite", "junk" * 99)
+    with pytest.raises(DistillkitError, match=r"study\.sqlite is damaged"):
+        tune(recipe, tuned, QUICK | RANGES | {"seed": 1}, trials=1)
+    assert tune(recipe, tuned, QUICK | RANGES | {"seed": 1}, trials=1, overwrite=True)["validation_score"] > 0
 
 
 def test_a_run_that_was_copied_without_hidden_files_is_still_ours(recipe, folder):
@@ -128,6 +132,9 @@ def test_damaged_weights_are_refused_and_made_again(recipe, folder):
     with pytest.raises(DistillkitError, match="checksum"):
         load_model(folder / "student")
     run(recipe, folder)
+    assert path.read_bytes() == weights
+    path.unlink()
+    run(recipe, folder, overwrite=True)
     assert path.read_bytes() == weights
 
 

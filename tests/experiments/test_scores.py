@@ -43,6 +43,7 @@ def test_evaluate_leaves_out_only_the_training_photo(finished, photos, tmp_path)
     found = evaluate(folder, {"data.root": other})
     assert found["retrieval"] == clean["retrieval"]
     assert (found["data"]["queries"], found["data"]["trained_on_left_out"]) == (40, 1)
+    assert evaluate(folder, {"data.test_fraction": 1})["data"]["queries"] == 15
     moved = evaluate(folder, {"data.root": shutil.copytree(photos, tmp_path / "moved")})
     assert moved["retrieval"] == json.loads((folder / "metrics.json").read_text())["retrieval"]
 

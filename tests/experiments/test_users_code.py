@@ -13,7 +13,12 @@ from distillkit.errors import Interrupted
 
 CELL = """
 from distillkit import Loss
-FACTOR, history = 2.0, []
+import functools, torch
+FACTOR, history, stats, criterion = 2.0, [], {"all": []}, torch.nn.SmoothL1Loss(beta=0.1)
+
+@functools.lru_cache
+def scale():
+    return 7
 
 def error(step):
     return (step.student.embedding - step.teacher.embedding).square().mean()
@@ -21,6 +26,8 @@ def error(step):
 class Mine(Loss):
     aligns = True
     power = 1
+    calls = 0
+    squash = staticmethod(torch.tanh)
 
     def __init__(self, shift: float = 0.5):
         super().__init__()
@@ -28,7 +35,10 @@ class Mine(Loss):
 
     def forward(self, step):
         history.append(step.index)
-        return FACTOR * error(step) ** self.power + self.shift
+        stats["all"].append(step.index)
+        Mine.calls += 1
+        other = criterion(step.student.embedding, step.teacher.embedding) / scale()
+        return FACTOR * error(step) ** self.power + self.shift + self.squash(other)
 """
 
 
@@ -51,6 +61,10 @@ def test_an_edited_class_in_a_notebook_is_another_run(recipe, tmp_path, notebook
         ("square", "abs"),
         ("power = 1", "power = 2"),
         ("0.5", "0.6"),
+        ("SmoothL1Loss(beta=0.1)", "MSELoss()"),
+        ("beta=0.1", "beta=1"),
+        ("return 7", "return 8"),
+        ("tanh", "abs"),
     ]:
         notebook(CELL.replace(old, new))
         with pytest.raises(DistillkitError, match=r"plugin code as loaded\.distill\.mine"):

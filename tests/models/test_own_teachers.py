@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections import UserDict
+from collections import UserDict, deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,7 @@ FORMS = {
     "numpy": lambda ours, _: {"model": ours, "best": np.float64(0.9), "curve": np.arange(3)},
     "wrapped": lambda ours, _: under("_orig_mod.module.encoder.", ours),
     "averaged": lambda ours, other: {"state_dict": other, "state_dict_ema": under("module.", ours)},
+    "hydra": lambda ours, _: {"state_dict": ours, "settings": [partial(torch.optim.Adam, lr=1), deque([1]), range(3)]},
     "twice": lambda ours, _: {"best": ours, "last": ours},
 }
 
@@ -47,6 +49,16 @@ def test_checkpoints_as_training_tools_write_them(tmp_path, form):
     ours, other = (timm.create_model("test_resnet").state_dict() for _ in range(2))
     found = loaded("test_resnet", FORMS[form](ours, other), tmp_path)
     assert all(torch.equal(value, ours[key]) for key, value in found.items())
+
+
+def test_a_head_with_a_norm_goes_as_a_whole(tmp_path):
+    ours = timm.create_model("levit_128s").state_dict()
+    assert all(torch.equal(value, ours[key]) for key, value in loaded("levit_128s", ours, tmp_path).items())
+
+
+def test_a_checkpoint_that_calls_a_function_is_refused(tmp_path):
+    with pytest.raises(DistillkitError, match=r"would call builtins\.print"):
+        loaded("test_resnet", {"model": timm.create_model("test_resnet").state_dict(), "hook": print}, tmp_path)
 
 
 def test_two_networks_that_fit_are_ambiguous(tmp_path):
@@ -69,16 +81,30 @@ def test_a_transformers_model_is_not_blamed_on_the_connection(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", ["scripted", "traced", "exported", "exported_module", "half", "insists_on_half", "views"]
+    "form",
+    ["scripted", "traced", "exported", "exported_module", "bounded", "frozen_half", "half", "insists_on_half", "views"],
 )
 @pytest.mark.filterwarnings("ignore")
 def test_a_function_may_return_any_form_of_module(originals, tmp_path, form):
     overrides = {"data.root": originals, "teacher.backbone": f"{PLUGINS}:{form}", "student": TINY | {"size": 32}}
-    run("aml/own-teacher", tmp_path, overrides | {"phases.distill": {"steps": 2, "batch": 3}})
+    int8 = {"runtime.teacher_precision": "int8"} if form == "exported" else {}
+    run("aml/own-teacher", tmp_path, overrides | {"phases.distill": {"steps": 2, "batch": 3}} | int8)
     images = [picture(scene, size=(48, 48)) for scene in range(5)]
     expected = own_teacher()[0]((torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)
     found = load_model(tmp_path / "teacher", trust_code=PLUGINS).embed(images)
     np.testing.assert_allclose(found, torch.nn.functional.normalize(expected).detach(), atol=3e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_weights_in_a_frozen_graph_decide_its_space(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "def teacher():\n"
+        "    module = torch.jit.freeze(torch.jit.script(torch.nn.Conv2d(3, 4, 1).eval()))\n"
+        "    return module, {'size': 16, 'mean': (0, 0, 0), 'std': (1, 1, 1)}"
+    )
+    first, second = (build_encoder(Teacher(backbone=f"{tmp_path}/mine.py:teacher"), False) for _ in range(2))
+    assert first.spec.space != second.spec.space
 
 
 def published(folder, crop_mode, crop_pct, shape):

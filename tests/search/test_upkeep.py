@@ -163,10 +163,10 @@ def test_an_open_index_follows_its_replacement(finished, update, tmp_path):
         own.search_embeddings(np.eye(16)[:1])
 
 
-@pytest.mark.parametrize("part", ["*.faiss", "model/model.safetensors", "model/model.json"])
+@pytest.mark.parametrize("part", ["*.faiss", "model/model.safetensors", "model/model.json", "index.json"])
 def test_damage_is_noticed_and_repaired_without_embedding(update, gallery, tmp_path, part):
     zero_a_block(next((tmp_path / "index").glob(part)))
-    with pytest.raises(DistillkitError, match=r"damaged; `distillkit index`"):
+    with pytest.raises(DistillkitError, match="damaged"):
         best(tmp_path / "index", 104)
     assert update(gallery) == {"entries": 20} and best(tmp_path / "index", 104).endswith("104.png")
 
@@ -178,7 +178,29 @@ def test_a_damaged_vector_is_noticed(update, gallery, tmp_path):
     database.write_bytes(database.read_bytes().replace(vector, vector[:32] + bytes(32)))
     with pytest.raises(DistillkitError, match=r"entries\.sqlite is damaged.*--overwrite"):
         Index(tmp_path / "index").search(picture(104), 20)
-    assert update(gallery, overwrite=True)["entries"] == 20 and best(tmp_path / "index", 104).endswith("104.png")
+    assert update(gallery) == {"entries": 20, "changed": 1, "embedded": 1}
+    assert best(tmp_path / "index", 104).endswith("104.png")
+
+
+def test_a_lost_description_loses_no_entry(finished, update, gallery, tmp_path):
+    update(flat_folder(tmp_path / "other", 3, 300))
+    (tmp_path / "index/index.json").unlink()
+    with pytest.raises(DistillkitError, match="--overwrite"):
+        index(finished / "student", gallery, tmp_path / "index")
+    assert update(gallery) == {"entries": 23}
+
+
+def test_a_renamed_folder_that_lost_many_files_needs_prune(update, gallery, tmp_path):
+    renamed = gallery.rename(tmp_path / "renamed")
+    for scene in (100, 101, 102):
+        (renamed / f"{scene}.png").unlink(), save(picture(scene + 200), renamed / f"{scene + 10}.png")
+    with pytest.raises(DistillkitError, match=r"3 of the 20 .*--prune"):
+        update(renamed)
+    assert update(renamed, prune=True) == {"entries": 17, "moved": 14, "added": 3, "embedded": 3, "dropped": 6}
+    shutil.rmtree(renamed)
+    with pytest.raises(DistillkitError, match="does not exist"):
+        update(tmp_path / "misspelt", prune=True)
+    assert update(renamed, prune=True) == {"dropped": 17}
 
 
 def test_a_damaged_export_is_noticed(finished, gallery, tmp_path):
