@@ -66,7 +66,7 @@ def test_a_newer_format_is_refused(stored, file, opener):
         opener(path.parent)
 
 
-@pytest.fixture(params=["release-0.2.0"])
+@pytest.fixture(params=["release-0.2.0", "release-0.3.0"])
 def project(request, tmp_path):
     """A project that has moved, with a teacher and a loss of its own, and two photos that 0.2.0 passed over."""
     return unpack(request.param, tmp_path)
