@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from distillkit.data.inspection import is_settled, stamp_of
 from distillkit.errors import DistillkitError
@@ -22,6 +23,8 @@ class Changes:
     def __init__(self, known: Known, files: list[str], imported: list[str], folders: list[str], prune: bool) -> None:
         """`files` are to be indexed, and `imported` ones have a row in an .npz."""
         self._known, self.entries = known, dict(known)
+        self.revised: dict[int, Entry] = {}  # entries that keep their vector under a new path or stamp
+        self.moves: dict[str, str] = {}  # old paths to new ones
         self._stats = {path: _stat(path) for path in (*imported, *files)}
         self.names = self._one_name_each()  # for a file that has several, the one that its entry has
         imported_names = {self.names.get(path, path) for path in imported}
@@ -34,19 +37,6 @@ class Changes:
         self.to_embed = [entry for entry in self._follow_moves(strangers) if not entry.imported]
         self._drop_dead_twins()
         self._drop_deleted(folders, prune)
-
-    @property
-    def revised(self) -> dict[int, Entry]:
-        """Entries that keep their vector under a new path or stamp."""
-        return {
-            number: entry for path, (number, entry) in self.entries.items() if self._known.get(path) != (number, entry)
-        }
-
-    @property
-    def moves(self) -> dict[str, str]:
-        """Old paths to new ones."""
-        new = {number: path for path, (number, _) in self.entries.items() if self._known.get(path, (0,))[0] != number}
-        return {path: new[number] for path, (number, _) in self._known.items() if number in new} if new else {}
 
     @property
     def dropped(self) -> list[int]:
@@ -66,6 +56,13 @@ class Changes:
         self.to_embed += [self._describe(path, imported=False) for path in paths]
         return all(self._stats[path] for path in paths)
 
+    def _revise(self, number: int, entry: Entry, **changes: Any) -> tuple[int, Entry]:
+        if (revised := entry._replace(**changes)) != entry:
+            self.revised[number] = revised
+        if revised.path != entry.path:
+            self.moves[entry.path] = revised.path
+        return number, revised
+
     def _one_name_each(self) -> dict[str, str]:
         """Links, hard links and other spellings of a path lead to one file, and that has one entry."""
         by_file = defaultdict(list)
@@ -78,7 +75,7 @@ class Changes:
             others = [path for path in stats if path != chosen]
             entries = [self.entries.pop(path) for path in (chosen, *others) if path in self.entries]
             if entries:
-                self.entries[chosen] = entries[0][0], entries[0][1]._replace(path=chosen)
+                self.entries[chosen] = self._revise(*entries[0], path=chosen)
             self._stats[chosen] = stats[chosen]
             names |= dict.fromkeys(others, chosen)
         return names
@@ -109,7 +106,7 @@ class Changes:
         if not entry or not (file.imported or (file.digest and file.digest == entry.digest)):
             return False
         if not file.imported:
-            self.entries[file.path] = number, entry._replace(stamp=file.stamp)
+            self.entries[file.path] = self._revise(number, entry, stamp=file.stamp)
         return True
 
     def _follow_moves(self, files: list[Entry]) -> list[Entry]:
@@ -128,7 +125,8 @@ class Changes:
             if old := next((path for path in paths if _may_be_same(self.entries[path][1], file)), None):
                 number, entry = self.entries.pop(old)
                 stamp = self.stamp(file.path, entry.imported)
-                arrived[file.path] = number, Entry(file.path, stamp, file.digest or entry.digest, entry.imported)
+                digest = file.digest or entry.digest
+                arrived[file.path] = self._revise(number, entry, path=file.path, stamp=stamp, digest=digest)
             else:
                 others.append(file)
         self.entries |= arrived
@@ -137,10 +135,11 @@ class Changes:
     def _drop_dead_twins(self) -> None:
         """Format 1 gave a moved file a second entry, and kept the first."""
         live = [self.entries[path][1] for path, stat in self._stats.items() if stat and path in self.entries]
-        digests, marks = {entry.digest for entry in live} - {None}, {mark for entry in live for mark in _marks(entry)}
+        digests = {entry.digest for entry in live} - {None}
         twins = [
             entry for _, entry in self.entries.values() if entry.digest in digests and entry.path not in self._stats
         ]
+        marks = {mark for entry in live for mark in _marks(entry)} if twins else set()
         for entry in twins:
             if _marks(entry)[0] in marks and _is_gone(entry.path):
                 del self.entries[entry.path]

@@ -9,11 +9,11 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_digest
 
 from distillkit.errors import DistillkitError
 from distillkit.search.layout import Description
@@ -102,10 +102,12 @@ class Store:
         first = self.last_id() + 1
         rows = ((number, os.fsencode(path), *rest) for number, (path, *rest) in enumerate(entries, first))
         self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", rows)
-        blobs = (vector.astype("<f4", copy=False).tobytes() for vector in vectors)
-        self._db.executemany(
-            "INSERT INTO vectors VALUES (?, ?)", enumerate((b + xxh3_64_digest(b) for b in blobs), first)
-        )
+        self._db.executemany("INSERT INTO vectors VALUES (?, ?)", enumerate(self._blobs(iter(vectors)), first))
+
+    def _blobs(self, vectors: Iterator[np.ndarray]) -> Iterator[bytes]:
+        while part := list(islice(vectors, CHUNK)):
+            words = np.array(part, "<f4").view("<u4")
+            yield from map(np.ndarray.tobytes, np.column_stack([words, _checksums(words)]))
 
     def drop(self, ids: list[int]) -> None:
         for table in ("entries", "vectors"):
@@ -138,19 +140,31 @@ class Store:
             yield np.array([number for number, _ in rows], np.int64), self._matrix(vector for _, vector in rows)
 
     def damaged_ids(self) -> list[int]:
-        rows = self._db.execute("SELECT id, vector FROM entries LEFT JOIN vectors USING (id)")
-        return [number for number, blob in rows if not self._checked(blob)]
+        cursor, damaged = self._db.execute("SELECT id, vector FROM entries LEFT JOIN vectors USING (id)"), []
+        while rows := cursor.fetchmany(CHUNK):
+            if self._decode([blob for _, blob in rows]) is None:
+                damaged += [number for number, blob in rows if self._decode([blob]) is None]
+        return damaged
 
     def _matrix(self, blobs: Iterable[bytes]) -> np.ndarray:
-        vectors = list(map(self._checked, blobs))
-        if not all(vectors):
+        if (vectors := self._decode(list(blobs))) is None:
             raise self.damaged()
-        return np.frombuffer(b"".join(vectors), "<f4").reshape(-1, self.dim)
+        return vectors
 
-    def _checked(self, blob: object) -> bytes:
-        """The vector of a blob that ends in its checksum, or nothing. Format 1 wrote the vector alone."""
-        length = 4 * self.dim
-        if not isinstance(blob, bytes) or len(blob) < length:
-            return b""
-        vector = blob[:length]
-        return vector if len(blob) == length or blob.endswith(xxh3_64_digest(vector)) else b""
+    def _decode(self, blobs: list[bytes]) -> np.ndarray | None:
+        """None if any is damaged. A blob is a vector and its checksum; format 1 wrote the vector alone."""
+        bare, checked = 4 * self.dim, 4 * self.dim + 4
+        lengths = set(map(len, blobs)) if set(map(type, blobs)) <= {bytes} else {0}
+        if lengths <= {bare}:
+            return np.frombuffer(b"".join(blobs), "<f4").reshape(-1, self.dim)
+        if lengths == {checked}:
+            words = np.frombuffer(b"".join(blobs), "<u4").reshape(-1, self.dim + 1)
+            return words[:, :-1].view("<f4") if (_checksums(words[:, :-1]) == words[:, -1]).all() else None
+        if lengths == {bare, checked} and self._decode([blob for blob in blobs if len(blob) == checked]) is not None:
+            return self._decode([blob[:bare] for blob in blobs])
+        return None
+
+
+def _checksums(words: np.ndarray) -> np.ndarray:
+    """Each row's sum, inverted so that zeros fail. A hash of each row would cost as much as fetching it."""
+    return ~words.sum(1, dtype="<u4")
