@@ -23,7 +23,7 @@ from distillkit.recipe.schema import Recipe
 from distillkit.recipe.text import to_yaml
 from distillkit.report.runs import read_log, run_report
 from distillkit.training.checkpoint import CHECKPOINT, is_intact
-from distillkit.training.finishing import finish_student
+from distillkit.training.finishing import finish_students
 from distillkit.training.rehearsal import rehearse, repays_rehearsal
 from distillkit.training.resources import Resources
 from distillkit.training.trainer import LOG, Trainer, Watcher
@@ -144,8 +144,7 @@ def _finish_networks(networks: dict[str, Encoder], resources: Resources) -> None
         return
     # The baseline gets all that takes no training: the student's framing, whitening and background.
     networks["untrained"] = networks["untrained"].framed_like(student)
-    for role in ("student", "untrained"):
-        finish_student(networks[role], settings, zoom_of(networks, resources.recipe), resources)
+    finish_students([student, networks["untrained"]], settings, zoom_of(networks, resources.recipe), resources)
     unproven = teacher and student.spec.space != teacher.spec.space
     if teacher and unproven and (resources.val or resources.test).lands_in_space(student, teacher):
         student.enter_space_of(teacher)

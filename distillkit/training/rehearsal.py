@@ -10,7 +10,7 @@ from distillkit.errors import DistillkitError, RecipeError
 from distillkit.evaluation.embedder import Embedder
 from distillkit.models.encoder import Encoder
 from distillkit.training.batches import DEFAULT_PER_CLASS, step_count
-from distillkit.training.finishing import finish_student
+from distillkit.training.finishing import finish_students
 from distillkit.training.loop import PhaseLoop
 from distillkit.training.objective import Objective
 from distillkit.training.resources import Resources
@@ -52,7 +52,7 @@ def rehearse(resources: Resources, fresh: dict[str, Encoder]) -> None:
         stand_in = _stand_in(resources)
         start_networks(networks, fresh, stand_in, student=True, aligned=False)
         stand_in.dataset.train = stand_in.dataset.train[:IMAGES]
-        finish_student(networks["student"], recipe.student, 1, stand_in)
+        finish_students([networks["student"]], recipe.student, 1, stand_in)
 
 
 def _clones(networks: dict[str, Encoder]) -> dict[str, Encoder]:
