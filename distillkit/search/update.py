@@ -124,6 +124,8 @@ def _old_index(ledger: Ledger, model: Path, spec: ModelSpec, overwrite: bool) ->
 
 def _tidy(ledger: Ledger, published: Description | None, structures: list[str], was_empty: bool) -> None:
     """Parts that a lost index.json named stay. A failure here must not hide the one that led here."""
+    with suppress(DistillkitError):  # an interruption can come just after the switch
+        published = layout.read_description(ledger.folder)
     if published or was_empty:
         with suppress(DistillkitError, OSError):
             layout.remove_unused(ledger, published, structures)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sqlite3
 
 import numpy as np
@@ -13,6 +14,7 @@ from distillkit import DistillkitError, Index, embed, export, index
 from distillkit.data import listing
 from distillkit.models.base import Model
 from distillkit.models.saved import save_encoder
+from distillkit.search import layout
 from distillkit.search.store import Store
 
 
@@ -145,6 +147,16 @@ def test_a_failed_overwrite_leaves_the_old_index(finished, update, gallery, tmp_
         index(finished / "student", images, out, "IVF64,Flat" if "factory" in failure else None, overwrite=True)
     assert {path: data for path, data in snapshot(out).items() if not path.name.startswith(".")} == before
     assert best(out, 104).endswith("104.png")
+
+
+def test_an_interruption_just_after_the_switch_keeps_the_new_entries(update, gallery, monkeypatch):
+    publish = layout.publish
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            layout, "publish", lambda *given: (publish(*given), signal.default_int_handler(signal.SIGINT, None))
+        )
+        update(gallery, overwrite=True)
+    assert update(gallery) == {"entries": 20}
 
 
 def test_an_open_index_follows_its_replacement(finished, update, tmp_path):
