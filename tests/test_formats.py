@@ -146,3 +146,12 @@ def test_an_index_that_has_every_photo_twice_is_mended(old_project):
     shutil.rmtree(old_project / "photos/class0")
     index(old_project / "finished/student", old_project / "photos", folder, overwrite=True)
     assert not (folder / "model").exists() and not (folder / "entries.sqlite").exists()
+
+
+def test_a_failed_overwrite_by_an_export_leaves_an_old_index_whole(stored):
+    (stored / "bad.jpg").write_bytes(b"junk")
+    before = snapshot(stored / "index")
+    with pytest.raises(DistillkitError, match="none of the images"):
+        index(stored / "student.onnx", stored / "bad.jpg", stored / "index", overwrite=True)
+    assert snapshot(stored / "index").items() >= before.items()
+    assert Index(stored / "index").search(stored / "photos/class1/2.png")[0]["matches"][0]["path"] == "class1/2.png"

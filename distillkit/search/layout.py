@@ -124,8 +124,9 @@ def set_up(ledger: Ledger, model: Path, spec: ModelSpec, old: Description | None
     if old and same_model:
         copy_name = old.copy_name
     else:
-        copy_name = _unused(ledger.folder, "model", ".onnx" if model.is_file() else "")
-    database = old.database if old and not anew else _unused(ledger.folder, "entries", ".sqlite")
+        # Free in both forms, since format 1 tells its copy by which of them is there.
+        copy_name = _unused(ledger.folder, "model", "", ".onnx") + (".onnx" if model.is_file() else "")
+    database = old.database if old and not anew else _unused(ledger.folder, "entries", ".sqlite") + ".sqlite"
     description = _describe(identity, spec, copy_name, database)
     for name in _copy_files(copy_name):
         if not (same_model and ledger.is_ours(name)):
@@ -157,6 +158,7 @@ def _database_files(description: Description) -> list[str]:
     return [description.database, f"{description.database}-journal"]
 
 
-def _unused(folder: Path, stem: str, suffix: str) -> str:
-    names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
-    return next(name for name in names if not os.path.lexists(folder / name))
+def _unused(folder: Path, stem: str, *suffixes: str) -> str:
+    """The stem, numbered if need be, so that it is free with each of the suffixes."""
+    stems = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    return next(free for free in stems if not any(os.path.lexists(folder / (free + suffix)) for suffix in suffixes))
