@@ -52,6 +52,15 @@ def reduction(size: tuple[int, int], at_least: int | None) -> int:
     return max(1, min(min(size) // (2 * at_least), math.isqrt(math.prod(size) // REDUCED_PIXELS)))
 
 
+def reduced_size(size: tuple[int, int], factor: int) -> tuple[int, int]:
+    return -(-size[0] // factor), -(-size[1] // factor)
+
+
+def strip_rows(width: int, factor: int) -> int:
+    """A multiple of the factor, so that the strips shrink as the whole image would."""
+    return factor * max(1, STRIP_PIXELS // width // factor)
+
+
 def _in_strips(image: Image.Image, changes: list[Change], factor: int) -> Image.Image:
     """Each change copies its input, so a large image goes through them a strip at a time."""
 
@@ -61,10 +70,10 @@ def _in_strips(image: Image.Image, changes: list[Change], factor: int) -> Image.
         strip = strip if strip.mode == "RGB" else strip.convert("RGB")
         return strip.reduce(factor) if factor > 1 else strip
 
-    rows = factor * max(1, STRIP_PIXELS // image.width // factor)
+    rows = strip_rows(image.width, factor)
     if rows >= image.height:
         return convert(image)
-    result = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    result = Image.new("RGB", reduced_size(image.size, factor))
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
         result.paste(convert(strip), (0, top // factor))

@@ -98,7 +98,8 @@ def split_items(items: list[Item], data: Data) -> Dataset:
 def leave_out_trained(dataset: Dataset, trained_on: Mapping[str, np.ndarray]) -> None:
     """Take the models' training images, as short digests, out of the test set. A ground truth's references stay."""
     items = dataset.test.items
-    by_role = {role: np.isin(short_digests(items), digests) for role, digests in trained_on.items()}
+    scored = short_digests(items)
+    by_role = {role: np.isin(scored, digests) for role, digests in trained_on.items()}
     seen = np.any(list(by_role.values()), 0)
     if not seen.any() or (dataset.kind == "copies" and dataset.test.queries):
         return

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from PIL import Image, ImageFile
 
-from distillkit.data.appearance import STRIP_PIXELS
+from distillkit.data.appearance import reduced_size, strip_rows
 
 BLOCK_BYTES = 2**16
 
@@ -20,9 +20,9 @@ def can_stream(image: ImageFile.ImageFile) -> bool:
 def decode_reduced(image: ImageFile.ImageFile, file: IO[bytes], factor: int) -> Image.Image:
     """`image` is the opened header of `file`."""
     (width, height), info = image.size, dict(image.info)
-    row_bytes, at_once = 1 + width * len(image.mode), factor * max(1, STRIP_PIXELS // width // factor)
+    row_bytes, at_once = 1 + width * len(image.mode), strip_rows(width, factor)
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    reduced = Image.new(mode, (-(-width // factor), -(-height // factor)))
+    reduced = Image.new(mode, reduced_size(image.size, factor))
     blocks, inflater, above = _image_data(file, info), zlib.decompressobj(), bytes(row_bytes)
     for top in range(0, height, at_once):
         # A row is stored as its difference from the one above, so each strip starts with that row, unfiltered.

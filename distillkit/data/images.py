@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
-from distillkit.data.appearance import as_shown, reduction
+from distillkit.data.appearance import as_shown, reduced_size, reduction
 from distillkit.data.huge_png import can_stream, decode_reduced
 from distillkit.data.salvage import salvage
 from distillkit.errors import UnreadableImage, first_line
@@ -56,8 +56,7 @@ def decoded_size(path: PathLike, at_least: int) -> tuple[int, int]:
     with open(path, "rb") as file:
         image = _open(file)
         image.draft(None, (at_least, at_least))
-        factor = reduction(image.size, at_least)
-        return -(-image.width // factor), -(-image.height // factor)
+        return reduced_size(image.size, reduction(image.size, at_least))
 
 
 def is_image(path: str) -> bool:

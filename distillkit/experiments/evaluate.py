@@ -13,6 +13,7 @@ from distillkit.experiments.folder import (
     EVALUATIONS,
     EVALUATIONS_LEDGER,
     MODELS,
+    has_images,
     once_unreadable,
     read_identity,
     recipe_file,
@@ -61,8 +62,7 @@ def open_own_data(folder: Path, networks: dict[str, Encoder], overrides: Mapping
 
 def _is_own_data(folder: Path, networks: dict[str, Encoder], overrides: Mapping[str, Any]) -> bool:
     with suppress(DistillkitError), silenced():
-        fingerprints = open_own_data(folder, networks, overrides).dataset.fingerprints
-        return fingerprints == read_identity(folder).get("images")
+        return has_images(folder, open_own_data(folder, networks, overrides).dataset)
     return False
 
 
@@ -73,7 +73,7 @@ def _data_to_score(folder: Path, networks: dict[str, Encoder], overrides: Mappin
         resources = open_own_data(folder, networks, overrides)
     else:
         resources = open_resources(scoring_recipe(folder, networks, NOTHING_HELD_BACK | dict(overrides)))
-    if resources.dataset.fingerprints != read_identity(folder).get("images"):
+    if not has_images(folder, resources.dataset):
         leave_out_trained(resources.dataset, {role: network.trained_on.numpy() for role, network in networks.items()})
     return resources
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from distillkit.data.items import Dataset
 from distillkit.errors import DistillkitError
 from distillkit.experiments.identity import changes_between, differences
 from distillkit.files import as_bytes, file_checksum, parse_versioned
@@ -86,6 +87,11 @@ def holds(folder: Path, identity: dict[str, Any]) -> bool:
     with suppress(DistillkitError):
         return not changes_between(read_identity(folder), identity)
     return False
+
+
+def has_images(folder: Path, dataset: Dataset, marker: str = MARKER) -> bool:
+    """Whether these are the images that the run had, split as it split them."""
+    return dataset.fingerprints == read_identity(folder, marker).get("images")
 
 
 def is_same_run(ledger: Ledger, identity: dict[str, Any], overwrite: bool, marker: str = MARKER) -> bool:

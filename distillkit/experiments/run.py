@@ -58,8 +58,8 @@ def own_list(recipe: Recipe, folder: Path, run: Path, marker: str = MARKER) -> d
     with suppress(DistillkitError), silenced():
         if run_folder.is_format_1(folder, marker):
             unreadable = run_folder.once_unreadable(run, recipe.data) or {}
-            images = open_resources(recipe, once_unreadable=unreadable).dataset.fingerprints
-            return unreadable if images == run_folder.read_identity(folder, marker).get("images") else None
+            dataset = open_resources(recipe, once_unreadable=unreadable).dataset
+            return unreadable if run_folder.has_images(folder, dataset, marker) else None
     return None
 
 

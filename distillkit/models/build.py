@@ -1,7 +1,6 @@
 """Encoders as a recipe describes them."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 
 from distillkit.errors import DistillkitError
 from distillkit.models.backbones import create_backbone
@@ -63,7 +62,7 @@ def copy_of_teacher(teacher: Encoder, student: Student) -> Encoder:
             f"a student that starts as the teacher has its pool ({spec.pool}) and dimension ({spec.dim}); "
             "remove student.pool and student.dim, or set student.backbone"
         )
-    encoder = _adjusted(deepcopy(teacher), student)
+    encoder = _adjusted(teacher.clone(), student)
     encoder.spec = encoder.spec.preprocessed(interpolation="bilinear")  # as its training views are resized
     return encoder
 

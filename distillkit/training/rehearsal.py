@@ -1,6 +1,7 @@
 """Trying one step of each phase on copies of the networks, so that no phase fails after hours of the one before."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -40,12 +41,10 @@ def rehearse(resources: Resources, fresh: dict[str, Encoder]) -> None:
     """Raises what the run would raise. It writes nothing, and leaves the networks as they are."""
     recipe, fresh, networks = resources.recipe, _clones(fresh), dict[str, Encoder]()
     for name, phase in recipe.phases.items():
-        few = min(phase.batch, max(IMAGES, 2 * (phase.per_class or DEFAULT_PER_CLASS), resources.team.size))
         try:
             aligns = Objective(phase.losses, name).aligns
             start_networks(networks, fresh, _stand_in(resources), "student" in phase.learn, aligns)
-            if _fails(_one_step(name, few, networks, resources), last_try=few == phase.batch):
-                _fails(_one_step(name, phase.batch, networks, resources), last_try=True)
+            _try_phase(name, networks, resources)
         except DistillkitError as error:
             raise RecipeError(f"phases.{name}: {error}") from error
     if recipe.student and recipe.student.whiten:
@@ -68,21 +67,26 @@ def _stand_in(resources: Resources, **changes: object) -> Resources:
     return stand_in
 
 
-def _one_step(name: str, batch: int, networks: dict[str, Encoder], resources: Resources) -> PhaseLoop:
+def _try_phase(name: str, networks: dict[str, Encoder], resources: Resources) -> None:
+    """A loss may need more images than a few, so only a failure on the phase's own batch counts."""
+    phase = resources.recipe.phases[name]
+    few = max(IMAGES, 2 * (phase.per_class or DEFAULT_PER_CLASS), resources.team.size)
+    if few < phase.batch:
+        loop = _loop(name, few, networks, resources)
+        with suppress(Exception):
+            _take_step(loop)
+            return
+    _take_step(_loop(name, phase.batch, networks, resources))
+
+
+def _loop(name: str, batch: int, networks: dict[str, Encoder], resources: Resources) -> PhaseLoop:
     phase = resources.recipe.phases[name]
     steps = step_count(phase, len(resources.dataset.train))
     short = phase.model_copy(update={"batch": batch, "steps": steps, "reuse": 1})
     return PhaseLoop(name, _clones(networks), _stand_in(resources, phases={name: short}))
 
 
-def _fails(loop: PhaseLoop, last_try: bool) -> bool:
-    """A loss may need more images than a few, so only a failure on the phase's own batch counts."""
-    try:
-        if batch := loop.batches.load(0):
-            loop.train_on(batch)
-            loop.read_terms()
-    except Exception:
-        if last_try:
-            raise
-        return True
-    return False
+def _take_step(loop: PhaseLoop) -> None:
+    if batch := loop.batches.load(0):
+        loop.train_on(batch)
+        loop.read_terms()

@@ -1,7 +1,5 @@
 """Bringing a run's networks in, each when its first phase needs it."""
 
-from copy import deepcopy
-
 import torch
 
 from distillkit.files import seed_from
@@ -26,4 +24,4 @@ def start_networks(
         if isinstance(settings.zoom, float):
             set_zoom(networks["student"], networks["teacher"], settings.zoom)
         start_projection(networks["student"], resources, networks["teacher"] if aligned else None)
-        networks["untrained"] = deepcopy(networks["student"])
+        networks["untrained"] = networks["student"].clone()

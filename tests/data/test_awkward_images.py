@@ -244,7 +244,7 @@ def test_a_huge_png_is_never_decoded_whole(load, monkeypatch, mode):
     expected = Image.fromarray(load(data).astype(np.uint8)).reduce(3)
     for name, value in (("HUGE_PIXELS", 10_000), ("REDUCED_PIXELS", 2000)):
         monkeypatch.setattr(appearance, name, value)
-    monkeypatch.setattr(huge_png, "STRIP_PIXELS", 160 * 7), monkeypatch.setattr(huge_png, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(appearance, "STRIP_PIXELS", 160 * 7), monkeypatch.setattr(huge_png, "BLOCK_BYTES", 500)
     monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", None)
     turned = data[:-12] + chunk(b"eXIf", directory(TURNED)) + data[-12:]
     assert np.abs(load(turned, 16) - np.rot90(expected, -1)).max() <= 2
