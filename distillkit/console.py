@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("distillkit")
-LEADS = os.environ.get("RANK", "0") == "0"  # of the processes that torchrun starts, one speaks
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not LEADS)
+IS_MAIN_PROCESS = os.environ.get("RANK", "0") == "0"  # of the processes that torchrun starts, one speaks
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not IS_MAIN_PROCESS)
 LINE_SECONDS = 20
 
 

@@ -11,10 +11,10 @@ from distillkit.cli import options
 
 
 def _show(metrics: dict[str, Any]) -> None:
-    from distillkit.console import LEADS
+    from distillkit.console import IS_MAIN_PROCESS
     from distillkit.report.tables import edits_table, run_table
 
-    for table in filter(None, (edits_table(metrics), run_table(metrics)) if LEADS else ()):
+    for table in filter(None, (edits_table(metrics), run_table(metrics)) if IS_MAIN_PROCESS else ()):
         table.print()
 
 

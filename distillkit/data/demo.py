@@ -1,7 +1,6 @@
-"""A small instance-retrieval set, made from the public-domain photos that scikit-image ships."""
+"""A small instance-retrieval set, made from twelve public-domain photos."""
 
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +11,7 @@ from distillkit.data.images import load_image
 from distillkit.data.items import Item
 from distillkit.files import replacing
 
-PHOTOS = (
-    *("astronaut.png", "brick.png", "camera.png", "chelsea.png", "coffee.png", "coins.png"),
-    *("grass.png", "gravel.png", "hubble_deep_field.jpg", "ihc.png", "retina.jpg", "rocket.jpg"),
-)
+PHOTOS = Path(__file__).with_name("demo_photos")
 GRID, SHOTS, SIDE = 4, 6, 160
 MIN_CONTRAST = 12
 
@@ -36,14 +32,13 @@ def read_demo(cache: Path | None) -> list[Item]:
 
 
 def _patches() -> Iterator[tuple[str, Image.Image, np.ndarray, float]]:
-    for name in PHOTOS:
-        photo = load_image(str(files("skimage") / "data" / name))
-        photo.thumbnail((720, 720))
+    for path in sorted(PHOTOS.glob("*.webp")):
+        photo = load_image(path)
         cell = np.array(photo.size) / (GRID + 0.6)  # the margin keeps turned shots inside the photo
         for row, column in np.ndindex(GRID, GRID):
             centre, radius = cell * (column + 0.8, row + 0.8), float(cell.min()) / 2
             if np.asarray(photo.crop((*(centre - radius), *(centre + radius))).convert("L")).std() >= MIN_CONTRAST:
-                yield f"{Path(name).stem}-{row}{column}", photo, centre, radius
+                yield f"{path.stem}-{row}{column}", photo, centre, radius
 
 
 def _shoot(photo: Image.Image, centre: np.ndarray, radius: float, rng: np.random.Generator) -> Image.Image:

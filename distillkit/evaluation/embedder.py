@@ -13,11 +13,11 @@ from distillkit.cache import Cache
 from distillkit.data.decoded import Decoder
 from distillkit.data.inspection import note_unreadable, refuse_many
 from distillkit.data.items import Dataset, Item
+from distillkit.distributed import World
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.loaded_code import loaded_digest
-from distillkit.team import Team
 
 
 def model_key(encoder: Encoder) -> str:
@@ -28,15 +28,15 @@ def model_key(encoder: Encoder) -> str:
 
 
 class Embedder:
-    def __init__(self, dataset: Dataset, team: Team, cache: Cache, decoder: Decoder, workers: int | None) -> None:
-        self.dataset, self.team, self.cache, self.workers = dataset, team, cache, workers
+    def __init__(self, dataset: Dataset, world: World, cache: Cache, decoder: Decoder, workers: int | None) -> None:
+        self.dataset, self.world, self.cache, self.workers = dataset, world, cache, workers
         self.decoder = decoder
         self.saved_seconds = 0.0  # what the cached work had cost
         self._seen: set[str] = set()
 
     def __call__(self, encoder: Encoder, items: Sequence[Item], stages: bool = False) -> np.ndarray:
         """The row of a file that has become unreadable is NaN."""
-        part = self.team.part(len(items))
+        part = self.world.shard(len(items))
         own, failures = items[part.start : part.stop], {}
         key = digest("embeddings", model_key(encoder), stages, [item.digest for item in own])
         if found := self.cache.read(key):
@@ -52,11 +52,11 @@ class Embedder:
                 self.cache.write(key, rows, perf_counter() - started)
         self._seen.add(key)
         self.leave_out(failures)
-        return np.concatenate(self.team.share(rows)) if self.team.size > 1 else rows
+        return np.concatenate(self.world.all_gather_object(rows)) if self.world.size > 1 else rows
 
     def leave_out(self, failures: dict[str, str]) -> set[str]:
         """Record the files that failed on any process, and return their paths."""
-        failures = {path: reason for found in self.team.share(failures) for path, reason in found.items()}
+        failures = {path: reason for found in self.world.all_gather_object(failures) for path, reason in found.items()}
         for path in sorted(failures.keys() - self.dataset.unreadable.keys()):
             note_unreadable(path, failures[path], self.dataset.unreadable)
             refuse_many(self.dataset.unreadable, self.dataset.size)

@@ -19,7 +19,7 @@ from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import PAGE_START, holds, recognise_run
 from distillkit.experiments.identity import differences
 from distillkit.experiments.run import own_list, run_setup
-from distillkit.experiments.scoring import galleries_for
+from distillkit.experiments.scoring import panels_for
 from distillkit.experiments.setup import Setup, open_resources, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.files import PathLike
@@ -30,7 +30,7 @@ from distillkit.recipe.schema import Recipe, Runtime
 from distillkit.recipe.suite import read_rows
 from distillkit.recipe.validation import validate
 from distillkit.report.comparison import FILES, RowResults, comparison_files, summarise
-from distillkit.report.page import Gallery
+from distillkit.report.page import Panel
 from distillkit.threads import cpu_count
 from distillkit.training.trainer import LOG
 
@@ -96,9 +96,9 @@ def compare(
         firsts = {name: next(iter(row.folders.values())) for name, row in results.items() if row.folders}
         best = max((row for row in summary["rows"] if "mean" in row), key=lambda row: row["mean"], default=None)
         shown = next((job for job in jobs if best and job.name == best["name"]), None)
-        galleries = _galleries(shown, firsts[shown.name]) if shown else []
+        panels = _panels(shown, firsts[shown.name]) if shown else []
         logs = {name: run / LOG for name, run in firsts.items()}
-        for name, text in comparison_files(folder.resolve().name, summary, logs, galleries).items():
+        for name, text in comparison_files(folder.resolve().name, summary, logs, panels).items():
             ledger.write(name, text)
     return summary
 
@@ -173,8 +173,8 @@ def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
         return list(pool.map(work, jobs))
 
 
-def _galleries(job: Job, run: Path) -> list[Gallery]:
+def _panels(job: Job, run: Path) -> list[Panel]:
     resources = open_resources(job.recipe, job.trusted, once_unreadable=job.once_unreadable)
     networks = {role: net.place(resources.device) for role, net in load_networks(run, resources.trusted).items()}
-    galleries = galleries_for(networks, resources)
-    return [replace(gallery, note=f"From the row {job.name}. {gallery.note}") for gallery in galleries]
+    panels = panels_for(networks, resources)
+    return [replace(panel, note=f"From the row {job.name}. {panel.note}") for panel in panels]

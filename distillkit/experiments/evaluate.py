@@ -107,5 +107,5 @@ def evaluate(run_dir: PathLike, overrides: Mapping[str, Any] | None = None, trus
         Ledger(folder, EVALUATIONS_LEDGER).write_json(name, metrics | {"recipe": recipe.as_plain()})
         log.info("wrote %s", folder / name)
 
-    resources.team.by_leader(save)
+    resources.world.on_main_process(save)
     return metrics

@@ -11,7 +11,7 @@ from distillkit.errors import DistillkitError
 from distillkit.experiments import folder as run_folder
 from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import MARKER, METRICS, MODEL_FILES, MODELS, REPORT
-from distillkit.experiments.scoring import SCORING, galleries_for, score_networks
+from distillkit.experiments.scoring import SCORING, panels_for, score_networks
 from distillkit.experiments.setup import Setup, load_recipe, open_resources
 from distillkit.files import PathLike
 from distillkit.ledger import Ledger, claim_folder
@@ -72,9 +72,9 @@ def run_setup(
     rescore: bool = False,
 ) -> dict[str, Any]:
     """`rescore` brings a finished run's scores up to this release's rules."""
-    resources, team = setup.resources, setup.resources.team
+    resources, world = setup.resources, setup.resources.world
     _refuse_own_start(resources.recipe, folder)
-    ledger = Ledger(folder)  # only the leader writes, and it takes the one that it claims
+    ledger = Ledger(folder)  # only the main process writes, and it takes the one that it claims
     with ExitStack() as claims, setup.running_plugins():
 
         def claim() -> tuple[dict[str, Any] | None, bool]:
@@ -82,7 +82,7 @@ def run_setup(
             ledger = claims.enter_context(claim_folder(folder, MARKER, overwrite, run_folder.recognise_run))
             return _prepare(ledger, setup, overwrite), (folder / CHECKPOINT).exists()
 
-        finished, resumes = team.by_leader(claim)
+        finished, resumes = world.on_main_process(claim)
         if finished and finished.get("scoring") != SCORING:
             if rescore:
                 networks = load_networks(folder, resources.trusted)
@@ -96,7 +96,7 @@ def run_setup(
             rehearse(resources, setup.networks)
         state = Trainer(resources, setup.networks, ledger, watch).train(setup.teacher_key() if share_teacher else None)
         _finish_networks(state.networks, resources)
-        team.by_leader(partial(_save_networks, state.networks, ledger))
+        world.on_main_process(partial(_save_networks, state.networks, ledger))
         metrics = _score_and_report(state.networks, state.phases, resources, ledger)
         log.info("the models, %s and %s are in %s", METRICS, REPORT, folder)
         return metrics
@@ -160,12 +160,12 @@ def _score_and_report(
     networks: dict[str, Encoder], phases: dict[str, Any], resources: Resources, ledger: Ledger
 ) -> dict[str, Any]:
     metrics = score_networks(networks, resources) | {"phases": phases}
-    galleries, recipe = galleries_for(networks, resources), to_yaml(resources.recipe.as_plain())
+    panels, recipe = panels_for(networks, resources), to_yaml(resources.recipe.as_plain())
 
     def write() -> None:
         folder = ledger.folder
-        ledger.write(REPORT, run_report(folder.resolve().name, metrics, read_log(folder / LOG), galleries, recipe))
+        ledger.write(REPORT, run_report(folder.resolve().name, metrics, read_log(folder / LOG), panels, recipe))
         ledger.write_json(METRICS, metrics)  # last: it marks the run as finished
 
-    resources.team.by_leader(write)
+    resources.world.on_main_process(write)
     return metrics

@@ -8,8 +8,8 @@ from distillkit.evaluation.cost import measure_cost
 from distillkit.experiments.check import count_seen
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
-from distillkit.report.page import Gallery
-from distillkit.report.samples import query_galleries, views_gallery
+from distillkit.report.page import Panel
+from distillkit.report.samples import query_panels, views_panel
 from distillkit.report.tables import judged_setting
 from distillkit.training.resources import Resources
 from distillkit.training.zoom import zoom_of
@@ -63,7 +63,7 @@ def score_networks(networks: dict[str, Encoder], resources: Resources) -> dict[s
         "headline": scorer.headline,
         "scored_on": resources.recipe.data.score_on,
         "retrieval": retrieval,
-        "cost": resources.team.by_leader(lambda: {name: measure_cost(model) for name, model in costed.items()}),
+        "cost": resources.world.on_main_process(lambda: {name: measure_cost(model) for name, model in costed.items()}),
         "data": dataset.summary() | counts | {"test_images_trained_on": count_seen(networks, dataset)},
         "device": resources.device.type,
         "scoring": SCORING,
@@ -76,13 +76,13 @@ def _teacher_name(teacher: Encoder) -> str:
     return f"{teacher.spec.space} at {teacher.size} px, framing {digest(teacher.spec.preprocessing.model_dump())[:6]}"
 
 
-def galleries_for(networks: dict[str, Encoder], resources: Resources) -> list[Gallery]:
+def panels_for(networks: dict[str, Encoder], resources: Resources) -> list[Panel]:
     dataset, phases = resources.dataset, list(resources.recipe.phases.values())
     settings = settings_for(networks, resources)
     judged = judged_setting(settings)
     shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
-    galleries = query_galleries({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
+    panels = query_panels({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
     if not phases:
-        return galleries
+        return panels
     sizes = {role: network.spec.preprocessing for role, network in networks.items() if role != "untrained"}
-    return [views_gallery(phases[-1].views, dataset.train, sizes, zoom_of(networks, resources.recipe)), *galleries]
+    return [views_panel(phases[-1].views, dataset.train, sizes, zoom_of(networks, resources.recipe)), *panels]

@@ -1,7 +1,6 @@
 """From a recipe to checked data and fresh networks: all that `run` does before it writes anything."""
 
 import json
-import os
 import platform
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -12,6 +11,7 @@ import torch
 
 from distillkit.cache import cache_root
 from distillkit.data.dataset import load_dataset
+from distillkit.distributed import World, launched_world_size
 from distillkit.errors import DistillkitError
 from distillkit.evaluation.embedder import model_key
 from distillkit.experiments.identity import LOADED_CODE, without_places
@@ -26,7 +26,6 @@ from distillkit.recipe.layers import file_layers, override_layer
 from distillkit.recipe.loaded_code import loaded_digest, running
 from distillkit.recipe.plugins import Trusted, import_object, source_digest, trusted_places
 from distillkit.recipe.schema import Recipe
-from distillkit.team import Team
 from distillkit.training.resources import Resources
 
 PYTHON = ".".join(platform.python_version_tuple()[:2])
@@ -37,7 +36,7 @@ def load_recipe(source: PathLike, overrides: Mapping[str, Any] | None = None) ->
 
 
 def refuse_torchrun(command: str) -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if launched_world_size() > 1:
         raise DistillkitError(f"start {command} without torchrun")
 
 
@@ -48,11 +47,13 @@ def open_resources(
     once_unreadable: Mapping[str, str] | None = None,
 ) -> Resources:
     """Code that the recipe names is trusted too, since the user passed the recipe."""
-    runtime, team = recipe.runtime, Team(choose_device(recipe.runtime.device))
+    runtime, world = recipe.runtime, World(choose_device(recipe.runtime.device))
     trusted = *trusted_places(trust_code), *(reference.rpartition(":")[0] for reference in _code_named_in(recipe))
     cache = cache_root(runtime.cache_gb)
-    dataset = team.by_leader(lambda: load_dataset(recipe.data, cache, runtime.workers, stop_early, once_unreadable))
-    return Resources(recipe, dataset, team, trusted)
+    dataset = world.on_main_process(
+        lambda: load_dataset(recipe.data, cache, runtime.workers, stop_early, once_unreadable)
+    )
+    return Resources(recipe, dataset, world, trusted)
 
 
 def _code_named_in(recipe: Recipe) -> list[str]:
@@ -91,7 +92,7 @@ class Setup:
             elif settings:
                 encoder = build_encoder(settings, whole_image, networks.get("teacher"), resources.trusted)
                 networks[role] = encoder.place(resources.device)
-        check_against_data(recipe, resources.dataset, networks, resources.team.size)
+        check_against_data(recipe, resources.dataset, networks, resources.world.size)
         resources.load_own_gallery(networks.get("teacher"))  # a bad file must not wait for the training to end
         return cls(resources, networks, loaded_code)
 

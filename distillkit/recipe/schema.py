@@ -97,7 +97,7 @@ class Student(Network):
         return self
 
 
-class Views(Strict):
+class ViewSettings(Strict):
     count: PositiveInt = 1
     coupled: bool = True
     steps: dict[str, Options] = {"crop": {}, "flip": {}}
@@ -106,7 +106,7 @@ class Views(Strict):
 class Phase(Strict):
     learn: Annotated[list[Role], Field(min_length=1)]
     losses: Annotated[dict[str, Options], Field(min_length=1)]
-    views: Views = Views()
+    views: ViewSettings = ViewSettings()
     batch: PositiveInt = 32
     per_class: PositiveInt | None = None
     min_class_images: PositiveInt = 2

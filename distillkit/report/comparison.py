@@ -8,7 +8,7 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from distillkit.evaluation.significance import CONFIDENCE, BySeed, beats, paired_difference, winner
-from distillkit.report.page import Gallery, render_page
+from distillkit.report.page import Panel, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
 from distillkit.report.runs import phase_curves, read_log
 from distillkit.report.tables import METRIC_TITLES, Table, judged_setting, percent, query_cost, to_csv
@@ -183,9 +183,7 @@ def _gap_note(gap: dict[str, Any]) -> str:
     )
 
 
-def comparison_files(
-    title: str, summary: dict[str, Any], logs: dict[str, Path], galleries: list[Gallery]
-) -> dict[str, str]:
+def comparison_files(title: str, summary: dict[str, Any], logs: dict[str, Path], panels: list[Panel]) -> dict[str, str]:
     """The text of each of `FILES`."""
     table, scored = comparison_table(summary), [row for row in summary["rows"] if "mean" in row]
     by_phase: dict[str, Curves] = {}
@@ -201,7 +199,7 @@ def comparison_files(
         "results.json": json.dumps(summary, indent=2) + "\n",
         "results.md": table.markdown(),
         "results.csv": to_csv([_record(row) for row in summary["rows"]]),
-        "report.html": render_page(title, [table], plots, galleries),
+        "report.html": render_page(title, [table], plots, panels),
     }
 
 

@@ -40,7 +40,7 @@ def matches_table(results: list[dict[str, Any]]) -> Table:
 
 
 def write_contact_sheet(path: Path, results: list[dict[str, Any]]) -> None:
-    from distillkit.report.page import Gallery, Strip, file_tile, render_page
+    from distillkit.report.page import Panel, Strip, file_tile, render_page
 
     # An image that many queries match is decoded once, and several are decoded at a time.
     shown = [name for result in results for name in (result["query"], *(m["path"] for m in result["matches"]))]
@@ -53,4 +53,4 @@ def write_contact_sheet(path: Path, results: list[dict[str, Any]]) -> None:
         return [Strip("query", [by_name[result["query"]]]), Strip("matches" if tiles else _verdict(result), tiles)]
 
     note = " ".join(["Each caption has the score and the file's name.", *caveats(results)])
-    write_file(path, render_page("Search results", galleries=[Gallery("Matches", note, list(map(sample, results)))]))
+    write_file(path, render_page("Search results", panels=[Panel("Matches", note, list(map(sample, results)))]))

@@ -32,7 +32,7 @@ class Strip:
 
 
 @dataclass
-class Gallery:
+class Panel:
     title: str
     note: str
     samples: list[list[Strip]]
@@ -60,9 +60,9 @@ def render_page(
     title: str,
     tables: Sequence[Table] = (),
     plots: Mapping[str, Sequence[str]] | None = None,
-    galleries: Sequence[Gallery] = (),
+    panels: Sequence[Panel] = (),
     recipe: str = "",
 ) -> str:
     templates = Environment(loader=PackageLoader("distillkit.report"), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("page.html")
-    return page.render(title=title, tables=tables, plots=plots or {}, galleries=galleries, recipe=recipe)
+    return page.render(title=title, tables=tables, plots=plots or {}, panels=panels, recipe=recipe)

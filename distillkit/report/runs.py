@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from distillkit.report.page import Gallery, render_page
+from distillkit.report.page import Panel, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
 from distillkit.report.tables import METRIC_TITLES, edits_table, query_cost, run_table
 
@@ -32,9 +32,7 @@ def phase_curves(log: list[dict[str, Any]]) -> dict[str, Curves]:
     return {phase: dict(curves) for phase, curves in phases.items()}
 
 
-def run_report(
-    title: str, metrics: dict[str, Any], log: list[dict[str, Any]], galleries: list[Gallery], recipe: str
-) -> str:
+def run_report(title: str, metrics: dict[str, Any], log: list[dict[str, Any]], panels: list[Panel], recipe: str) -> str:
     headline = metrics["headline"]
     points = [
         (setting, cost["gflops"], scores[headline], 0.0)
@@ -45,4 +43,4 @@ def run_report(
         "Score against query cost": [score_against_cost(points, METRIC_TITLES[headline])],
         "Losses": [loss_curves(phase, curves) for phase, curves in phase_curves(log).items()],
     }
-    return render_page(title, list(filter(None, (run_table(metrics), edits_table(metrics)))), plots, galleries, recipe)
+    return render_page(title, list(filter(None, (run_table(metrics), edits_table(metrics)))), plots, panels, recipe)

@@ -9,35 +9,35 @@ from distillkit.errors import UnreadableImage
 from distillkit.evaluation.protocols import Embedded, agreement
 from distillkit.evaluation.retrieval import per_query_metrics
 from distillkit.models.spec import Preprocessing
-from distillkit.recipe.schema import Views
-from distillkit.report.page import STRIP_TILES, Gallery, Strip, Tile, file_tile, picture_uri
+from distillkit.recipe.schema import ViewSettings
+from distillkit.report.page import STRIP_TILES, Panel, Strip, Tile, file_tile, picture_uri
 from distillkit.views.plan import ViewPlan
 from distillkit.views.render import as_picture, load_source, render
 
 TYPICAL, WORST = 4, 4
 
 
-def views_gallery(views: Views, train: list[Item], sizes: dict[str, Preprocessing], zoom: float) -> Gallery:
+def views_panel(views: ViewSettings, train: list[Item], sizes: dict[str, Preprocessing], zoom: float) -> Panel:
     plan, items = ViewPlan(views.steps, STRIP_TILES), [train[len(train) * part // 4] for part in range(4)]
     note = "Both networks get the same draw." if views.coupled else "Each network gets a draw of its own."
     note += f" The student sees its middle, at a zoom of {zoom:.3g}." if zoom != 1 else ""
-    gallery = Gallery("Training views", note, [])
+    panel = Panel("Training views", note, [])
     try:
         sources = {row: load_source(item, max(p.size for p in sizes.values())) for row, item in enumerate(items)}
     except UnreadableImage:
-        return gallery
+        return panel
     for row in (0, 2):  # the images between are their partners
-        gallery.samples.append([])
+        panel.samples.append([])
         for number, (role, preprocessing) in enumerate(sizes.items()):
             drawn = plan.draw(0 if views.coupled else number, items)
             own_zoom = zoom if role == "student" else 1
             pixels = render(plan, drawn, sources, range(row, row + 1), len(items), preprocessing, own_zoom)[0]
             tiles = [Tile(picture_uri(as_picture(view)), f"{preprocessing.size} px", mark="pixels") for view in pixels]
-            gallery.samples[-1].append(Strip(role, tiles))
-    return gallery
+            panel.samples[-1].append(Strip(role, tiles))
+    return panel
 
 
-def query_galleries(settings: dict[str, Embedded], judged: str, kind: str) -> list[Gallery]:
+def query_panels(settings: dict[str, Embedded], judged: str, kind: str) -> list[Panel]:
     """Evenly spaced queries, and those that the judged setting does worst on."""
     quality = _quality(settings[judged], settings.get("teacher"), kind)
     scored = np.flatnonzero(~np.isnan(quality))
@@ -48,7 +48,7 @@ def query_galleries(settings: dict[str, Embedded], judged: str, kind: str) -> li
     )
     note = f"A match with ✓ is {rule}; one with ✗ is not."
     return [
-        Gallery(title, note, [_sample(settings, int(row), kind) for row in rows])
+        Panel(title, note, [_sample(settings, int(row), kind) for row in rows])
         for title, rows in (("Sample queries", typical), (f"Worst failures: {judged}", worst))
     ]
 

@@ -16,7 +16,7 @@ from distillkit.models.spec import Preprocessing
 from distillkit.recipe.schema import Phase
 from distillkit.threads import map_ahead
 from distillkit.training.resources import Resources
-from distillkit.views.plan import ViewPlan, Views
+from distillkit.views.plan import Draws, ViewPlan
 from distillkit.views.render import load_source, render, rows_needed
 
 DEFAULT_PER_CLASS = 4
@@ -30,7 +30,7 @@ class Batch:
 
     ids: np.ndarray
     items: list[Item]
-    views: dict[str, Views]  # for the teacher and the student: one and the same, if coupled
+    views: dict[str, Draws]  # for the teacher and the student: one and the same, if coupled
     rows: range
     plan: ViewPlan
     source_size: int
@@ -99,16 +99,16 @@ class Batches:
     def load(self, step: int, left_out: Collection[str] = ()) -> Batch | None:
         if self._stream:
             torch.cuda.set_device(self._stream.device)  # a new thread starts on the first GPU
-        position, train, team = self.position(step), self.resources.dataset.train, self.resources.team
+        position, train, world = self.position(step), self.resources.dataset.train, self.resources.world
         ids = np.array([image for image in self.sampler(position) if train[image].path not in left_out])
-        if len(ids) < team.size:
+        if len(ids) < world.size:
             return None
-        items, rows = [train[image] for image in ids], team.part(len(ids))
+        items, rows = [train[image] for image in ids], world.shard(len(ids))
         teacher = self.plan.draw(seed_from(self.seed, position), items)
         student = teacher if self.coupled else self.plan.draw(seed_from(self.seed, position, "student"), items)
         views = {"teacher": teacher, "student": student}
         first_use = step < self.distinct
-        batch = Batch(ids, items, views, rows, self.plan, self.source_size, self._source, team.device, first_use)
+        batch = Batch(ids, items, views, rows, self.plan, self.source_size, self._source, world.device, first_use)
         needed, room = rows_needed(self.plan, rows, len(ids)), DECODED_BYTES
         decoded = map_ahead(self._decode, [items[row] for row in needed], self.resources.runtime.workers)
         for row, source in zip(needed, decoded):

@@ -63,7 +63,7 @@ class Gradients:
                 total.backward()
             terms["loss"] = total.detach()
         # Every process has all of these losses' own gradients, and the processes' gradients are summed.
-        earlier = {p: p.grad / self.resources.team.size for p in self.parameters if p.grad is not None}
+        earlier = {p: p.grad / self.resources.world.size for p in self.parameters if p.grad is not None}
         sums, pieces = self._retrying(lambda: self._second_pass(batch, index, whole, earlier))
         self._add_up(sums)
         terms |= {name: terms.get(name, 0) + value for name, value in sums.items()}
@@ -146,7 +146,8 @@ class Gradients:
     def _join(self, pieces: list[Outputs], batch: Batch) -> Outputs:
         own = {role: Output.concatenate([piece[role] for piece in pieces]) for role in pieces[0]}
         return {
-            role: out.apply(lambda rows: self.resources.team.join(rows, len(batch.ids))) for role, out in own.items()
+            role: out.apply(lambda rows: self.resources.world.all_gather_rows(rows, len(batch.ids)))
+            for role, out in own.items()
         }
 
     def _step(self, outputs: Outputs, batch: Batch, rows: range, index: int) -> Step:
@@ -166,22 +167,22 @@ class Gradients:
 
     def _add_up(self, sums: dict[str, Tensor]) -> None:
         """Sum the gradients and the terms over the processes."""
-        team = self.resources.team
-        if team.size == 1:
+        world = self.resources.world
+        if world.size == 1:
             return
         found = [
             p.grad if p.grad is None else p.grad.coalesce().cpu() if p.grad.is_sparse else True for p in self.parameters
         ]
-        names = sorted({name for theirs in team.share(list(sums)) for name in theirs})
-        sums |= {name: torch.zeros((), device=team.device) for name in names if name not in sums}
+        names = sorted({name for theirs in world.all_gather_object(list(sums)) for name in theirs})
+        sums |= {name: torch.zeros((), device=world.device) for name in names if name not in sums}
         dense = []
-        for parameter, everyone in zip(self.parameters, zip(*team.share(found))):
+        for parameter, everyone in zip(self.parameters, zip(*world.all_gather_object(found))):
             if sparse := [gradient for gradient in everyone if isinstance(gradient, Tensor)]:
                 parameter.grad = sum(sparse[1:], sparse[0]).to(parameter.device)
             elif any(everyone):
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 dense.append(parameter.grad)
-        team.add_up([*dense, *(sums[name] for name in names)])
+        world.all_reduce([*dense, *(sums[name] for name in names)])
 
     def _retrying(self, work: Callable[[], T]) -> T:
         """Shrinks the pieces if memory runs out, and drops a compiler that fails. `work` must stay local."""

@@ -77,7 +77,7 @@ class PhaseLoop:
         for loss in self.objective.losses.values():
             loss.setup(context)
         self.objective.place(resources.device)
-        resources.team.copy_from_leader([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
+        resources.world.broadcast([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
 
     def run(self, before_step: Callable[[int], None] | None = None) -> Iterator[None]:
         """Yields after each step, when the state is whole and can be saved."""

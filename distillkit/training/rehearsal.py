@@ -26,7 +26,7 @@ class _SampledEmbedder(Embedder):
     """Embeds a few images, and stands noisy copies of their rows in for the rest."""
 
     def __call__(self, encoder: Encoder, items: Sequence[Item], stages: bool = False) -> np.ndarray:
-        rows = super().__call__(encoder, items[: max(IMAGES, self.team.size)], stages)
+        rows = super().__call__(encoder, items[: max(IMAGES, self.world.size)], stages)
         rows = np.resize(rows, (len(items), rows.shape[1]))
         return rows * (0.9 + 0.2 * np.random.default_rng(0).random(rows.shape, np.float32))
 
@@ -60,9 +60,9 @@ def _clones(networks: dict[str, Encoder]) -> dict[str, Encoder]:
 
 def _stand_in(resources: Resources, **changes: object) -> Resources:
     recipe = resources.recipe.model_copy(update={"runtime": resources.runtime.model_copy(update=QUICK), **changes})
-    stand_in = Resources(recipe, replace(resources.dataset), resources.team, resources.trusted)
+    stand_in = Resources(recipe, replace(resources.dataset), resources.world, resources.trusted)
     stand_in.embedder = _SampledEmbedder(
-        stand_in.dataset, stand_in.team, stand_in.cache, stand_in.decoder, recipe.runtime.workers
+        stand_in.dataset, stand_in.world, stand_in.cache, stand_in.decoder, recipe.runtime.workers
     )
     return stand_in
 
@@ -70,7 +70,7 @@ def _stand_in(resources: Resources, **changes: object) -> Resources:
 def _try_phase(name: str, networks: dict[str, Encoder], resources: Resources) -> None:
     """A loss may need more images than a few, so only a failure on the phase's own batch counts."""
     phase = resources.recipe.phases[name]
-    few = max(IMAGES, 2 * (phase.per_class or DEFAULT_PER_CLASS), resources.team.size)
+    few = max(IMAGES, 2 * (phase.per_class or DEFAULT_PER_CLASS), resources.world.size)
     if few < phase.batch:
         loop = _loop(name, few, networks, resources)
         with suppress(Exception):

@@ -9,6 +9,7 @@ import torch
 from distillkit.cache import Cache
 from distillkit.data.decoded import Decoder
 from distillkit.data.items import Dataset
+from distillkit.distributed import World
 from distillkit.evaluation.embedder import Embedder
 from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.evaluation.protocols import Scorer
@@ -16,18 +17,17 @@ from distillkit.models.device import uses_bf16
 from distillkit.models.encoder import Encoder
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.schema import Recipe
-from distillkit.team import Team
 
 
 class Resources:
-    def __init__(self, recipe: Recipe, dataset: Dataset, team: Team, trusted: Sequence[str] = ()) -> None:
+    def __init__(self, recipe: Recipe, dataset: Dataset, world: World, trusted: Sequence[str] = ()) -> None:
         self.trusted = trusted  # the code that stored models and checkpoints may run
-        self.recipe, self.runtime, self.dataset, self.team = recipe, recipe.runtime, dataset, team
-        self.device = team.device
+        self.recipe, self.runtime, self.dataset, self.world = recipe, recipe.runtime, dataset, world
+        self.device = world.device
         self.bf16 = uses_bf16(self.device, self.runtime.precision)
         self.cache = Cache(self.runtime.cache_gb)
         self.decoder = Decoder(self.cache, dataset.size)
-        self.embedder = Embedder(dataset, team, self.cache, self.decoder, self.runtime.workers)
+        self.embedder = Embedder(dataset, world, self.cache, self.decoder, self.runtime.workers)
         self.own_gallery: np.ndarray | None = None
 
     def load_own_gallery(self, teacher: Encoder | None) -> None:

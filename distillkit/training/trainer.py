@@ -27,7 +27,7 @@ Watcher = Callable[[PhaseLoop], None]
 
 class Trainer:
     def __init__(self, resources: Resources, fresh: dict[str, Encoder], ledger: Ledger, watch: Watcher | None) -> None:
-        self.resources, self.recipe, self.team = resources, resources.recipe, resources.team
+        self.resources, self.recipe, self.world = resources, resources.recipe, resources.world
         self.fresh, self.ledger, self.watch = fresh, ledger, watch
         self.state = RunState()
         self._signals: list[str] = []
@@ -102,7 +102,7 @@ class Trainer:
                 if self.watch:
                     self.watch(loop)
                 due = perf_counter() - self._saved_at >= self.resources.runtime.checkpoint_seconds
-                if any(self.team.share(due or bool(self._signals))) and loop.step < loop.steps:
+                if any(self.world.all_gather_object(due or bool(self._signals))) and loop.step < loop.steps:
                     loop.read_terms()
                     state.current = {"loop": loop.state(), "clock": clock()}
                     self._checkpoint()
@@ -133,16 +133,18 @@ class Trainer:
         return statistics
 
     def _checkpoint(self) -> None:
-        self.team.by_leader(lambda: self.state.save(self.ledger))
+        self.world.on_main_process(lambda: self.state.save(self.ledger))
         self._saved_at = perf_counter()
-        if received := [name for names in self.team.share(self._signals) for name in names]:
+        if received := [name for names in self.world.all_gather_object(self._signals) for name in names]:
             raise Interrupted(f"stopped by {received[0]} after writing a checkpoint; the same command resumes")
 
     def _log(self, line: dict[str, Any]) -> None:
         self.state.log.append(line)
-        if self.team.leads:
+        if self.world.is_main_process:
             self.ledger.append(LOG, json.dumps(line) + "\n")
 
     def _rewrite_log(self) -> None:
         """Drops the lines of steps that were lost after the checkpoint."""
-        self.team.by_leader(lambda: self.ledger.write(LOG, "".join(json.dumps(x) + "\n" for x in self.state.log)))
+        self.world.on_main_process(
+            lambda: self.ledger.write(LOG, "".join(json.dumps(x) + "\n" for x in self.state.log))
+        )

@@ -15,7 +15,7 @@ from distillkit.views import colour, geometry, overlays, quality
 from distillkit.views.step import Drawn, Probability, ViewStep
 
 # For each step, its parameters and `on` (whether it applies), as arrays that start with (images, views).
-Views = dict[str, Drawn]
+Draws = dict[str, Drawn]
 
 
 class SomeOf:
@@ -102,7 +102,7 @@ class ViewPlan:
             else:
                 self._slots[prefix + name] = _Slot(step, needed)
 
-    def draw(self, seed: int, items: Sequence[Item]) -> Views:
+    def draw(self, seed: int, items: Sequence[Item]) -> Draws:
         """Each step has its own generator, so that changing one step leaves the others' draws as they were."""
         aspects = np.repeat([item.aspect for item in items], self.count)
         partners = np.repeat(np.roll(np.arange(len(items)), -1), self.count)

@@ -12,7 +12,7 @@ from distillkit.data.decoded import load_reduced
 from distillkit.data.items import Item
 from distillkit.models.spec import Preprocessing
 from distillkit.views.geometry import Crop, cut
-from distillkit.views.plan import ViewPlan, Views
+from distillkit.views.plan import Draws, ViewPlan
 from distillkit.views.step import ViewStep
 
 CPU_SLICE_PIXELS = 4 * 224 * 224  # a step's temporaries then stay in the processor's cache
@@ -31,7 +31,7 @@ def rows_needed(plan: ViewPlan, rows: range, count: int) -> list[int]:
 
 def render(
     plan: ViewPlan,
-    views: Views,
+    views: Draws,
     sources: Mapping[int, Tensor],
     rows: range,
     count: int,
@@ -51,7 +51,7 @@ def render(
 
 def _render_square(
     plan: ViewPlan,
-    views: Views,
+    views: Draws,
     sources: Mapping[int, Tensor],
     rows: range,
     count: int,
