@@ -18,15 +18,15 @@ from distillkit.training.loop import PhaseLoop
 def step_seconds(settings: Settings, classes: int) -> float:
     """The photos stand in for that many originals, and random features for their one-off embedding."""
     overrides = {"data.root": settings.photos, "runtime.device": settings.device, "phases.joint.steps": 6}
-    setup = Setup.of(load_recipe("copies/small", overrides))
-    dataset, rng = setup.resources.dataset, np.random.default_rng(0)
+    setup = Setup(load_recipe("copies/small", overrides))
+    dataset, rng = setup.data.splits, np.random.default_rng(0)
     dataset.train = [replace(item, label=str(number)) for number, item in zip(range(classes), cycle(dataset.train))]
     with patch.object(Embedder, "__call__") as embed:
         embed.side_effect = lambda net, items, _: rng.random(
             (len(items), net.spec.dim + sum(net.stage_channels())), np.float32
         )
-        loop = PhaseLoop("joint", setup.networks, setup.resources)
-    return median(np.diff([(loop.read_terms(), perf_counter())[1] for _ in loop.run()]))
+        loop = PhaseLoop("joint", setup.recipe.phases["joint"], setup.models.initial, setup.data)
+    return median(np.diff([(loop.terms, perf_counter())[1] for _ in loop.run()]))
 
 
 def measure(settings: Settings) -> Table:

@@ -17,8 +17,9 @@ def query_seconds(model: Path, photos: list[str]) -> float:
 
 def manifest_seconds(folder: Path, rows: int) -> float:
     """Listing and splitting. The files are empty: reading images is a separate, cached pass."""
-    from distillkit.data.dataset import list_items, split_items
+    from distillkit.data.readers import list_items
     from distillkit.recipe.schema import Data
+    from distillkit.tasks.splits import split_items
 
     for number in range(1000):
         (folder / "files").mkdir(exist_ok=True)
@@ -31,7 +32,7 @@ def manifest_seconds(folder: Path, rows: int) -> float:
     def split() -> None:
         items = list_items(data)
         for item in items:
-            item.digest = item.path
+            item.digest = item.key
         split_items(items, data)
 
     return timed(split)

@@ -7,7 +7,6 @@ from benchmarks import plain
 from benchmarks.harness import Settings, isolated
 from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.report.tables import Table
-from distillkit.training.features import start_projection
 from distillkit.training.loop import PhaseLoop
 
 # The backbone, the teacher's and the student's size, and the steps of the plain loop and of ours.
@@ -16,18 +15,16 @@ JOBS = [("resnet50.tv_in1k", 448, 224, 2, 24), ("resnet18.tv_in1k", 224, 80, 10,
 
 def ours(settings: Settings, recipe: str, overrides: dict[str, Any]) -> tuple[float, float]:
     """Over the whole phase from a cold cache, quantising and the losses' set-up included; and the set-up's seconds."""
-    setup = Setup.of(load_recipe(recipe, overrides | {"data.root": settings.photos, "runtime.device": settings.device}))
-    del setup.resources.dataset.train[256 if "copies" not in recipe and not settings.on_gpu else 500 :]
-    start_projection(teacher := setup.networks["teacher"], setup.resources)
-    if not setup.networks["student"].spec.space:
-        setup.networks["student"].load_state_dict(teacher.state_dict())
+    setup = Setup(load_recipe(recipe, overrides | {"data.root": settings.photos, "runtime.device": settings.device}))
+    del setup.data.splits.train[256 if "copies" not in recipe and not settings.on_gpu else 500 :]
+    setup.models.start(["student"], aligns=False)
+    name, phase = list(setup.recipe.phases.items())[-1]
     started = perf_counter()
-    loop = PhaseLoop(list(setup.resources.recipe.phases)[-1], setup.networks, setup.resources)
+    loop = PhaseLoop(name, phase, setup.models.started, setup.data)
     steps = loop.run()
     next(steps)
     first_step = perf_counter() - started
     list(steps)
-    loop.read_terms()
     return loop.views / (perf_counter() - started), first_step
 
 

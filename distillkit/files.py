@@ -81,9 +81,13 @@ def digest(*parts: object) -> str:
     return combined.hexdigest()[:32]
 
 
+def stream_digest(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
 def file_digest(path: PathLike) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        return stream_digest(file)
 
 
 def checksum(*parts: bytes | memoryview) -> str:

@@ -12,12 +12,16 @@ import torch
 from click.testing import CliRunner
 from PIL import Image
 
+from distillkit import Callback
 from distillkit.cli import main
+from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.losses.base import Context, NetworkInfo, Step
 from distillkit.models.build import build_encoder
 from distillkit.models.encoder import Output
 from distillkit.recipe.schema import Teacher
 from distillkit.recipe.text import to_yaml
+from distillkit.training.loop import PhaseLoop
+from distillkit.training.run_models import give_own_space
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = Path(__file__).parent / "plugins.py"
@@ -118,8 +122,21 @@ def encoder(backbone="test_resnet", size=32, **settings):
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.weight.uniform_(0.5, 1), module.bias.normal_(0, 0.1)
                 module.running_mean.normal_(0, 0.1), module.running_var.uniform_(0.8, 1.5)
-    made.enter_own_space()
+    give_own_space(made)
+    made.has_random_projection = False
     return made
+
+
+def loop_of(recipe, phase, networks=None, overrides=None, callbacks=None):
+    setup = Setup(load_recipe(recipe, overrides))
+    networks = {role: net.place(setup.data.compute.device) for role, net in (networks or setup.models.initial).items()}
+    return PhaseLoop(phase, setup.recipe.phases[phase], networks, setup.data, setup.recipe.seed, callbacks)
+
+
+def after_each_step(action):
+    watcher = Callback()
+    watcher.after_step = action
+    return [watcher]
 
 
 def random_output(images=4, views=3, dim=6, channels=()):

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import read_log, snapshot
-from safetensors.torch import load_file
 
 from distillkit import DistillkitError, Index, compare, evaluate, index, load_model, run
+from distillkit.models.saved import load_encoder
 
 
 def unpack(name, folder):
@@ -95,7 +95,7 @@ def test_an_interrupted_run_resumes_on_its_own_list_of_images(project):
     assert [line["resumed_at"] for line in read_log(project / "interrupted") if "resumed_at" in line] == [2]
     for key in ("train_images", "test_images", "unreadable"):
         assert metrics["data"][key] == expected["data"][key]
-    found, wanted = (load_file(project / name / "student/model.safetensors") for name in ("interrupted", "finished"))
+    found, wanted = (load_encoder(project / name / "student").state_dict() for name in ("interrupted", "finished"))
     for name in wanted:
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-4)
     assert not list(project.rglob("*.kept-*"))

@@ -8,9 +8,10 @@ import click
 
 import distillkit
 from distillkit.cli import options
+from distillkit.results import Metrics
 
 
-def _show(metrics: dict[str, Any]) -> None:
+def _show(metrics: Metrics) -> None:
     from distillkit.console import IS_MAIN_PROCESS
     from distillkit.report.tables import edits_table, run_table
 
@@ -60,11 +61,11 @@ def recipes(name: str | None) -> None:
 @click.command()
 def losses() -> None:
     """List the losses and their options."""
-    from distillkit.losses.registry import find_loss, loss_names
+    from distillkit.losses.registry import LOSSES
     from distillkit.recipe.validation import parameters_of
 
-    for name in loss_names():
-        loss = find_loss(name)
+    for name in LOSSES.names():
+        loss = LOSSES.find(name)
         settings = [key if p.default is p.empty else f"{key}={p.default}" for key, p in parameters_of(loss).items()]
         summary = inspect.cleandoc(loss.__doc__ or "").partition("\n")[0]
         click.echo(f"{name}({', '.join(settings)})\n    {summary}")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import distillkit
 from distillkit.cli import options
 
 
-def _report(facts: dict[str, Any]) -> None:
+def _report(facts: Mapping[str, Any]) -> None:
     from distillkit.console import printable
 
     for name, value in facts.items():

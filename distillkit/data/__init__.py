@@ -1,1 +1,1 @@
-"""Decoding, layouts, splits and samplers."""
+"""Decoding, layouts and samplers."""

@@ -10,22 +10,21 @@ from PIL import Image
 
 from distillkit import __version__
 from distillkit.cache import Cache
-from distillkit.data.images import decoded_size, load_image
+from distillkit.data.images import decoded_size, load_with_digest
 from distillkit.data.items import Item
 from distillkit.errors import UnreadableImage
-from distillkit.files import digest, file_digest
+from distillkit.files import digest
 
 LARGE_FILE_BYTES = 500_000  # from here on, decoding takes several times as long as reading the pixels back
 CACHE_SHARE = 0.3  # for each size; a larger set would flush the cache before any image came round again
 
 
 def load_item(item: Item, at_least: int) -> Image.Image:
-    """Refuses a file that has changed since it was inspected, whose results would be stored under the old digest."""
-    image = load_image(item.path, at_least)
-    with suppress(OSError):
-        if file_digest(item.path) == item.digest:
-            return image
-    raise UnreadableImage(item.path, "it changed during the run")
+    """Refuses an image that has changed since it was inspected, whose results would be stored under the old digest."""
+    image, content = load_with_digest(item, at_least)
+    if content != item.digest:
+        raise UnreadableImage(item.key, "it changed during the run")
+    return image
 
 
 def load_reduced(item: Item, at_least: int) -> Image.Image:
@@ -42,7 +41,11 @@ class Decoder:
 
     def load(self, item: Item, at_least: int) -> Image.Image:
         """As `load_item`. Nearby sizes decode alike, and share an entry."""
-        return self._fetch(load_item, item, at_least, lambda: decoded_size(item.path, at_least))
+
+        def variant() -> object:
+            return decoded_size(item.key, at_least) if item.is_file else ("whole", at_least)
+
+        return self._fetch(load_item, item, at_least, variant)
 
     def load_reduced(self, item: Item, at_least: int) -> Image.Image:
         return self._fetch(load_reduced, item, at_least, lambda: at_least)
@@ -52,7 +55,7 @@ class Decoder:
     ) -> Image.Image:
         key = None
         with suppress(Exception):  # loading then says what is wrong with the file
-            if os.path.getsize(item.path) >= LARGE_FILE_BYTES:
+            if (os.path.getsize(item.key) if item.is_file else item.length) >= LARGE_FILE_BYTES:
                 key = digest("pixels", __version__, PIL.__version__, item.digest, variant())
         if key and (found := self.cache.read(key)):
             return Image.fromarray(found[0])

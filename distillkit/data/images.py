@@ -1,8 +1,10 @@
-"""The one way in which an image file becomes pixels."""
+"""The one way in which an encoded image becomes pixels."""
 
 import io
+import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
 import numpy as np
@@ -11,8 +13,9 @@ from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 from distillkit.data.appearance import as_shown, reduced_size, reduction
 from distillkit.data.huge_png import can_stream, decode_reduced
 from distillkit.data.salvage import salvage
+from distillkit.data.source import ImageSource
 from distillkit.errors import UnreadableImage, first_line
-from distillkit.files import PathLike
+from distillkit.files import PathLike, stream_digest
 from distillkit.threads import Allowance
 
 MAX_PIXELS = 300_000_000
@@ -21,7 +24,7 @@ HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 # libtiff hands these over in the machine's byte order, and Pillow would swap them again.
 NATIVE_ORDER = {"F;32BF": "F;32NF", "I;16BS": "I;16NS", "I;32BS": "I;32NS"}
 UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".tmp")
-ImageLike = PathLike | Image.Image
+ImageLike = PathLike | bytes | Image.Image | ImageSource
 
 _decoding = Allowance(MAX_PIXELS)  # over all threads, so that several huge images take turns
 
@@ -35,20 +38,46 @@ class _NeedsExtra(_Refused):
 
 
 def load_image(source: ImageLike, at_least: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB image, as a viewer shows it.
+    """Decode an image as a viewer shows it.
 
-    With `at_least`, a large JPEG or a huge image comes smaller, and much faster, with both sides still that long.
+    Args:
+        source: A path, the bytes of an image file, or a PIL image.
+        at_least: With it, a large JPEG or a huge image comes smaller, and much faster, with both sides still that long.
+
+    Returns:
+        An upright 8-bit RGB image.
+
+    Raises:
+        DistillkitError: If it cannot be read. The message gives the cause.
     """
-    try:
-        if isinstance(source, Image.Image):
+    if isinstance(source, Image.Image):
+        with _reading(source):
             source.load()
             return as_shown(source)
-        with open(source, "rb") as file:
-            return _decode_or_salvage(file, at_least)
+    if isinstance(source, bytes):
+        source = ImageSource(f"of {len(source)} bytes", read=source.__bytes__)
+    elif not isinstance(source, ImageSource):
+        source = ImageSource(os.fspath(source))
+    with _reading(source.key), source.open() as file:
+        return _decode_or_salvage(file, at_least)
+
+
+def load_with_digest(source: ImageSource, at_least: int) -> tuple[Image.Image, str]:
+    """The digest is taken last, so that it shows a write during the decoding."""
+    with _reading(source.key), source.open() as file:
+        image = _decode_or_salvage(file, at_least)
+        file.seek(0)
+        return image, stream_digest(file)
+
+
+@contextmanager
+def _reading(name: object) -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise
     except Exception as error:  # decoders raise many types for damaged files
-        raise UnreadableImage(source, _reason(error)) from error
+        raise UnreadableImage(name, _reason(error)) from error
 
 
 def decoded_size(path: PathLike, at_least: int) -> tuple[int, int]:

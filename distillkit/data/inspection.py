@@ -7,10 +7,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from distillkit.console import log, progress
-from distillkit.data.images import load_image
+from distillkit.data.images import load_with_digest
 from distillkit.data.items import Item
 from distillkit.errors import DistillkitError, UnreadableImage, some
-from distillkit.files import file_digest
 from distillkit.threads import map_ahead
 
 MEMO = "images-2.sqlite"
@@ -23,7 +22,7 @@ def inspect_items(
 ) -> dict[str, str]:
     """Fill in digests and aspects, and return the unreadable files with their reasons."""
     unreadable: dict[str, str] = {}
-    stamps = [file_stamp(item.path) if cache else None for item in items]
+    stamps = [file_stamp(item.key) if cache and item.is_file else None for item in items]
     if cache:
         _recall(cache / MEMO, items, stamps)
     fresh = [(item, stamp) for item, stamp in zip(items, stamps) if not item.digest]
@@ -31,12 +30,12 @@ def inspect_items(
         with progress("checking images", len(fresh)) as advance:
             for (item, _), reason in zip(fresh, map_ahead(_inspect, (item for item, _ in fresh), workers)):
                 if reason:
-                    note_unreadable(item.path, reason, unreadable)
+                    note_unreadable(item.key, reason, unreadable)
                 if reason and stop_early:
                     refuse_many(unreadable, len(items))
                 advance()
     finally:
-        rows = [(os.fsencode(i.path), stamp, i.digest, i.aspect) for i, stamp in fresh if stamp and i.digest]
+        rows = [(os.fsencode(i.key), stamp, i.digest, i.aspect) for i, stamp in fresh if stamp and i.digest]
         if cache:
             with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(cache / MEMO, timeout=60)) as known, known:
                 known.executemany("REPLACE INTO images VALUES (?, ?, ?, ?)", rows)
@@ -50,17 +49,18 @@ def _recall(memo: Path, items: list[Item], stamps: list[str | None]) -> None:
         memo.touch(0o600)  # it lists the user's paths
         with closing(sqlite3.connect(memo, timeout=60)) as known:
             known.execute("CREATE TABLE IF NOT EXISTS images (path BLOB PRIMARY KEY, stamp, digest, aspect)")
+            query = "SELECT digest, aspect FROM images WHERE path = ? AND stamp = ?"
             for item, stamp in zip(items, stamps):
-                query = "SELECT digest, aspect FROM images WHERE path = ? AND stamp = ?"
-                item.digest, item.aspect = known.execute(query, (os.fsencode(item.path), stamp)).fetchone() or ("", 1)
+                if stamp and (found := known.execute(query, (os.fsencode(item.key), stamp)).fetchone()):
+                    item.digest, item.aspect = found
     except (sqlite3.DatabaseError, OSError):
         with suppress(OSError):
             memo.unlink()
 
 
-def note_unreadable(path: str, reason: str, unreadable: dict[str, str]) -> None:
-    log.warning("left out %s: %s", path, reason)
-    unreadable[path] = reason
+def note_unreadable(key: str, reason: str, unreadable: dict[str, str]) -> None:
+    log.warning("left out %s: %s", key, reason)
+    unreadable[key] = reason
 
 
 def refuse_many(unreadable: dict[str, str], total: int) -> None:
@@ -89,8 +89,8 @@ def is_settled(stat: os.stat_result) -> bool:
 
 def _inspect(item: Item) -> str | None:
     try:
-        image = load_image(item.path, at_least=64)
+        image, item.digest = load_with_digest(item, at_least=64)
     except UnreadableImage as error:
         return error.reason
-    item.aspect, item.digest = image.width / image.height, file_digest(item.path)
+    item.aspect = image.width / image.height
     return None

@@ -41,7 +41,7 @@ def read_folders(root: Path, labelled: bool = True, by_content: bool = True) -> 
         for folder, split in (splits.items() if has_splits else [(root, None)])
         for path in find_images(folder, by_content=by_content)
     ]
-    loose = [item.path for item in items if item.label is None]
+    loose = [item.key for item in items if item.label is None]
     if labelled and 0 < len(loose) < len(items):
         raise DistillkitError(
             f"some images are in class folders and some are not: {some(loose)}. "

@@ -16,6 +16,7 @@ class ImageSampler:
         self._order = lru_cache(4)(lambda lap: np.random.default_rng([seed, lap]).permutation(count))
 
     def __call__(self, position: int) -> np.ndarray:
+        # The batch is a stretch of an endless list: one shuffled lap after another.
         laps, places = np.divmod(np.arange(position * self.batch, (position + 1) * self.batch), self._count)
         return np.concatenate([self._order(int(lap))[places[laps == lap]] for lap in np.unique(laps)])
 
@@ -24,6 +25,7 @@ class ClassSampler:
     """Takes `per_class` images from each of several classes. A smaller class repeats its images."""
 
     def __init__(self, labels: np.ndarray, batch: int, per_class: int, smallest: int, seed: int) -> None:
+        # Sorted by label, each class's images lie together, and the running counts say where to cut.
         members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
         self._members = [images for images in members if len(images) >= smallest]
         if len(self._members) < 2:

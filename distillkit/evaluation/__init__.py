@@ -1,1 +1,1 @@
-"""Scoring protocols, metrics and cost."""
+"""Embedding, ranking, metrics and cost."""

@@ -14,13 +14,22 @@ def found_first(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 
 def copy_metrics(scores: ArrayLike, matches: ArrayLike, sources: ArrayLike) -> dict[str, float]:
-    """`scores` and `matches` are (queries, k); `sources` has each query's true reference, or -1 for none."""
+    """Score a search for each query's source.
+
+    Args:
+        scores: (queries, k), of each query's best matches.
+        matches: (queries, k), the reference that each score belongs to.
+        sources: Each query's true reference, or -1 for none.
+
+    Returns:
+        `top1`, and over all the pairs pooled, `micro_ap` and `recall_at_p90`; each from 0 to 1.
+    """
     scores, sources = np.asarray(scores, float), np.asarray(sources)
     has_source = sources >= 0
     if not has_source.any():
         raise DistillkitError("no query has a source")
     true = (np.asarray(matches) == sources[:, None]) & has_source[:, None]
-    pooled = true.ravel()[np.lexsort((true.ravel(), -scores.ravel()))]  # false pairs first among ties
+    pooled = true.ravel()[np.lexsort((true.ravel(), -scores.ravel()))]  # best first, and false first among ties
     hits = pooled.cumsum()
     precision = hits / np.arange(1, len(pooled) + 1)
     return {

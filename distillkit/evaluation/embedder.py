@@ -9,12 +9,11 @@ import timm
 import torch
 
 from distillkit import __version__
-from distillkit.cache import Cache
 from distillkit.data.decoded import Decoder
 from distillkit.data.inspection import note_unreadable, refuse_many
-from distillkit.data.items import Dataset, Item
-from distillkit.distributed import World
+from distillkit.data.items import Item
 from distillkit.files import digest
+from distillkit.models.compute import Compute
 from distillkit.models.encoder import Encoder
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.loaded_code import loaded_digest
@@ -23,41 +22,45 @@ from distillkit.recipe.loaded_code import loaded_digest
 def model_key(encoder: Encoder) -> str:
     """All that an encoder's outputs depend on besides the image, the code that runs it included."""
     versions = __version__, torch.__version__, timm.__version__, PIL.__version__
-    code = None if encoder.spec.architecture else loaded_digest(*(type(module) for module in encoder.modules()))
+    code = loaded_digest(*dict.fromkeys(map(type, encoder.modules())))
     return digest(versions, code, encoder.device.type, encoder.fingerprint(), encoder.spec.preprocessing.model_dump())
 
 
 class Embedder:
-    def __init__(self, dataset: Dataset, world: World, cache: Cache, decoder: Decoder, workers: int | None) -> None:
-        self.dataset, self.world, self.cache, self.workers = dataset, world, cache, workers
-        self.decoder = decoder
-        self.saved_seconds = 0.0  # what the cached work had cost
+    """For a data set of `images` images. Those that fail are added to `unreadable`."""
+
+    def __init__(self, compute: Compute, images: int, unreadable: dict[str, str]) -> None:
+        self.compute, self.images, self.unreadable = compute, images, unreadable
+        self.decoder = Decoder(compute.cache, images)
         self._seen: set[str] = set()
 
     def __call__(self, encoder: Encoder, items: Sequence[Item], stages: bool = False) -> np.ndarray:
-        """The row of a file that has become unreadable is NaN."""
-        part = self.world.shard(len(items))
-        own, failures = items[part.start : part.stop], {}
+        """The row of an image that has become unreadable is NaN."""
+        compute, shard = self.compute, self.compute.world.shard(len(items))
+        own, failures = items[shard.start : shard.stop], {}
         key = digest("embeddings", model_key(encoder), stages, [item.digest for item in own])
-        if found := self.cache.read(key):
+        if found := compute.cache.read(key):
             rows, seconds = found
-            self.saved_seconds += 0 if key in self._seen else seconds
+            compute.cached_seconds += 0 if key in self._seen else seconds
         else:
             started = perf_counter()
-            model = TorchModel(encoder, stages)
-            rows = model.embed_readable(
-                own, lambda row, error: failures.update({own[row].path: error.reason}), self.decoder.load, self.workers
+            rows = TorchModel(encoder, stages).embed_readable(
+                own,
+                lambda row, error: failures.update({own[row].key: error.reason}),
+                self.decoder.load,
+                compute.runtime.workers,
             )
             if not failures:
-                self.cache.write(key, rows, perf_counter() - started)
+                compute.cache.write(key, rows, perf_counter() - started)
         self._seen.add(key)
         self.leave_out(failures)
-        return np.concatenate(self.world.all_gather_object(rows)) if self.world.size > 1 else rows
+        return np.concatenate(compute.world.all_gather_object(rows)) if compute.world.size > 1 else rows
 
     def leave_out(self, failures: dict[str, str]) -> set[str]:
-        """Record the files that failed on any process, and return their paths."""
-        failures = {path: reason for found in self.world.all_gather_object(failures) for path, reason in found.items()}
-        for path in sorted(failures.keys() - self.dataset.unreadable.keys()):
-            note_unreadable(path, failures[path], self.dataset.unreadable)
-            refuse_many(self.dataset.unreadable, self.dataset.size)
+        """Record the images that failed on any rank, and return their keys."""
+        everyone = self.compute.world.all_gather_object(failures)
+        failures = {key: reason for found in everyone for key, reason in found.items()}
+        for key in sorted(failures.keys() - self.unreadable.keys()):
+            note_unreadable(key, failures[key], self.unreadable)
+            refuse_many(self.unreadable, self.images)
         return set(failures)

@@ -23,9 +23,18 @@ def retrieval_metrics(
     gallery_labels: ArrayLike | Sequence[Any] | None = None,
     same_images: bool = False,
 ) -> dict[str, float]:
-    """Ranks by Euclidean distance, which on unit vectors is the cosine's order. Ties count against the query.
+    """Score a retrieval by class. It ranks by Euclidean distance, and ties count against the query.
 
-    Without a gallery, each row queries all the others. `same_images` leaves out gallery row i for query i.
+    Args:
+        queries: (n, dim) embeddings, as an array or a tensor.
+        labels: Each query's class.
+        gallery: (m, dim) embeddings. Without them, each query searches all the other queries.
+        gallery_labels: Each gallery row's class.
+        same_images: Whether gallery row i is query i's own image, which is then left out.
+
+    Returns:
+        `map`, `map_trapezoid`, `map_at_r`, `r_precision` and `recall_at_K` from 0 to 1, and the counts `queries` and
+        `queries_without_positive`.
     """
     scores = per_query_metrics(queries, labels, gallery, gallery_labels, same_images)
     scored = ~np.isnan(scores[:, 0])
@@ -52,8 +61,9 @@ def per_query_metrics(queries: Any, labels: Any, gallery: Any, gallery_labels: A
     starts, ends = (
         np.searchsorted(classes[len(queries) :][order], classes[: len(queries)], s) for s in ("left", "right")
     )
-    own = np.argsort(order) if same_images else None
+    own = np.argsort(order) if same_images else None  # where each query's own row went
     gallery = gallery[order]
+    # Nearer in Euclidean distance means a larger q.g - |g|^2 / 2, since |q| is the same for the whole row.
     halves = np.square(gallery).sum(1) / 2
     results = np.empty((len(queries), len(NAMES)))
     block = max(1, min(len(queries), BLOCK_SCORES // len(gallery)))
@@ -74,6 +84,7 @@ def per_query_metrics(queries: Any, labels: Any, gallery: Any, gallery_labels: A
 def _score(scores: np.ndarray, starts: np.ndarray, ends: np.ndarray, part: slice) -> np.ndarray:
     """Ranks come from counting the negatives that reach each positive, so no order of the gallery is built."""
     scores, starts, ends = scores[part], starts[part], ends[part]
+    # Move each row's positives, its columns from start to end, into a table that is padded with -inf.
     width = max(1, int((ends - starts).max()))
     columns = starts[:, None] + np.arange(width)
     inside = columns < ends[:, None]
@@ -83,13 +94,15 @@ def _score(scores: np.ndarray, starts: np.ndarray, ends: np.ndarray, part: slice
     positives = -np.sort(-positives)
     real = positives > -np.inf
     counts = real.sum(1)
+    # The j-th best positive has the rank j, plus the number of negatives that score at least as much.
     scores.sort()
     beaten = np.array([row.searchsorted(wanted) for row, wanted in zip(scores, positives)])
     found = np.arange(1, width + 1)
     ranks = found + scores.shape[1] - beaten
     precision = real * found / ranks
-    before = real * np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)
+    before = real * np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)  # the precision one rank earlier
     within_r = real & (ranks <= counts[:, None])
+    # In the order of NAMES.
     sums = precision.sum(1), (precision + before).sum(1) / 2, (precision * within_r).sum(1), within_r.sum(1)
     results = np.column_stack([np.column_stack(sums) / np.maximum(counts, 1)[:, None], ranks[:, :1] <= RECALL_RANKS])
     return np.where(counts[:, None] > 0, results, np.nan)

@@ -13,30 +13,30 @@ from typing import Any
 import torch
 
 from distillkit.console import log, show_messages
-from distillkit.data.listing import as_list
 from distillkit.errors import DistillkitError, Interrupted, first_line
 from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import PAGE_START, holds, recognise_run
 from distillkit.experiments.identity import differences
 from distillkit.experiments.run import own_list, run_setup
-from distillkit.experiments.scoring import panels_for
-from distillkit.experiments.setup import Setup, open_resources, refuse_torchrun
+from distillkit.experiments.scoring import Scoring
+from distillkit.experiments.setup import Setup, open_data, refuse_torchrun, trusted_by
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.files import PathLike
 from distillkit.ledger import UNKNOWN_CONTENT, claim_folder, recognise
-from distillkit.recipe.layers import override_layer
+from distillkit.recipe.layers import RecipeLike, override_layer
 from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.recipe.schema import Recipe, Runtime
 from distillkit.recipe.suite import read_rows
 from distillkit.recipe.validation import validate
 from distillkit.report.comparison import FILES, RowResults, comparison_files, summarise
 from distillkit.report.page import Panel
+from distillkit.results import Comparison, Metrics
 from distillkit.threads import cpu_count
 from distillkit.training.trainer import LOG
 
 MARKER = "comparison.json"
 STARTS = {"results.json": rb'\{\s+"metric": .{,100}"winner": ', "report.html": PAGE_START}
-Outcome = tuple[Path, dict[str, Any]] | str  # the run's folder and metrics, or why it failed
+Outcome = tuple[Path, Metrics] | str  # the run's folder and metrics, or why it failed
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Job:
 
 
 def compare(
-    recipes: PathLike | Sequence[PathLike],
+    recipes: RecipeLike | Sequence[RecipeLike],
     out: PathLike,
     overrides: Mapping[str, Any] | None = None,
     seeds: int | None = None,
@@ -60,10 +60,24 @@ def compare(
     devices: Sequence[str] = (),
     overwrite: bool = False,
     trust_code: Trusted = (),
-) -> dict[str, Any]:
-    """Takes recipes or one suite file, and returns what results.json holds. A failed row has `errors`."""
+) -> Comparison:
+    """Run recipes on the same splits and seeds, and write tables and a report. The same call resumes.
+
+    Args:
+        recipes: Recipes, as files, shipped names or dicts; or one suite. The first row is the baseline.
+        out: The comparison's folder.
+        overrides: Values by dotted key, for every row.
+        seeds: Runs of each row; by default the suite's, or 3.
+        split: `test` or `val`, to score on.
+        devices: Run rows side by side on these, each in a process of its own.
+        overwrite: Whether it may write into a folder that holds other files, and train damaged runs again.
+        trust_code: The files, modules or classes that saved models in the recipes may run.
+
+    Returns:
+        What results.json holds. A row that failed has `errors`.
+    """
     refuse_torchrun("compare")
-    folder, rows, trusted = Path(out), read_rows(as_list(recipes)), trusted_places(trust_code)
+    folder, rows, trusted = Path(out), read_rows(recipes), trusted_places(trust_code)
     for device in devices:
         validate(Runtime, {"device": device})
     shared = [override_layer(overrides or {}), override_layer({"data.score_on": split} if split else {})]
@@ -134,10 +148,10 @@ def _run_job(job: Job) -> Outcome:
     name, recipe = job.name, job.recipe
     log.info("%s, seed %d", name, recipe.seed)
     try:
-        setup = Setup.of(recipe, job.trusted, once_unreadable=job.once_unreadable)
+        setup = Setup(recipe, job.trusted, once_unreadable=job.once_unreadable)
         row = job.folder / "runs" / re.sub(r"[^\w=-]+", "-", name)[:60]
         # Found by content: a changed row runs again beside the old one, and an unchanged one resumes.
-        identity, new = setup.identity(), row / f"seed{recipe.seed}-{setup.key()[:10]}"
+        new = row / f"seed{recipe.seed}-{(identity := setup.identity()).key()[:10]}"
         run = next((old for old in sorted(row.glob(f"seed{recipe.seed}-*")) if holds(old, identity)), new)
         return run, run_setup(setup, run, job.overwrite, share_teacher=True, rescore=True)
     except Interrupted:
@@ -174,7 +188,7 @@ def _side_by_side(jobs: list[Job], devices: Sequence[str]) -> list[Outcome]:
 
 
 def _panels(job: Job, run: Path) -> list[Panel]:
-    resources = open_resources(job.recipe, job.trusted, once_unreadable=job.once_unreadable)
-    networks = {role: net.place(resources.device) for role, net in load_networks(run, resources.trusted).items()}
-    panels = panels_for(networks, resources)
+    data = open_data(job.recipe, once_unreadable=job.once_unreadable)
+    networks = load_networks(run, trusted_by(job.recipe, job.trusted), data.compute.device)
+    panels = Scoring(networks, job.recipe, data).panels()
     return [replace(panel, note=f"From the row {job.name}. {panel.note}") for panel in panels]

@@ -5,20 +5,22 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from distillkit.data.items import Dataset
 from distillkit.errors import DistillkitError
-from distillkit.experiments.identity import changes_between, differences
+from distillkit.experiments.identity import Identity, differences
 from distillkit.files import as_bytes, file_checksum, parse_versioned
 from distillkit.ledger import LEDGER, UNKNOWN_CONTENT, Ledger, claim_folder, recognise, remove_if_unused
 from distillkit.models.spec import DESCRIPTION, WEIGHTS
 from distillkit.recipe.schema import Data
 from distillkit.recipe.text import read_mapping, to_yaml
+from distillkit.results import Metrics
+from distillkit.tasks.splits import Splits
 from distillkit.training.checkpoint import CHECKPOINT, read_checkpoint
+from distillkit.training.trackers import EVENTS, RUN_IDS
 from distillkit.training.trainer import LOG
 
-RUN_FORMAT = 2  # 2 lists images by their content, and has a ledger
+RUN_FORMAT = 3  # 2 lists images by their content, and has a ledger; 3 has callbacks' state in its checkpoint
 MARKER, METRICS, REPORT, EVALUATIONS = "run.json", "metrics.json", "report.html", "evaluations"
 RECIPE, SECOND_RECIPE = "recipe.yaml", "recipe.resolved.yaml"  # the second, where the first is the user's
 EVALUATIONS_LEDGER = f"{LEDGER}-evaluated"  # apart, since `evaluate` takes no lock
@@ -83,24 +85,24 @@ def read_identity(folder: Path, marker: str = MARKER) -> dict[str, Any]:
     return _read_marker(folder, marker)["identity"]
 
 
-def holds(folder: Path, identity: dict[str, Any]) -> bool:
+def holds(folder: Path, identity: Identity) -> bool:
     with suppress(DistillkitError):
-        return not changes_between(read_identity(folder), identity)
+        return not identity.changes_from(read_identity(folder))
     return False
 
 
-def has_images(folder: Path, dataset: Dataset, marker: str = MARKER) -> bool:
+def has_images(folder: Path, splits: Splits, marker: str = MARKER) -> bool:
     """Whether these are the images that the run had, split as it split them."""
-    return dataset.fingerprints == read_identity(folder, marker).get("images")
+    return splits.fingerprints == read_identity(folder, marker).get("images")
 
 
-def is_same_run(ledger: Ledger, identity: dict[str, Any], overwrite: bool, marker: str = MARKER) -> bool:
+def is_same_run(ledger: Ledger, identity: Identity, overwrite: bool, marker: str = MARKER) -> bool:
     """False for a folder that is free for this run: it is new, or holds another one that may be discarded."""
     folder, advice = ledger.folder, "Choose another --out, or pass --overwrite to discard that run"
     if not (folder / marker).exists() and not any(name in ledger and (folder / name).exists() for name in RESULTS):
         return False
     try:
-        changes = changes_between(read_identity(folder, marker), identity)
+        changes = identity.changes_from(read_identity(folder, marker))
     except DistillkitError as error:
         if overwrite:
             return False
@@ -113,7 +115,7 @@ def is_same_run(ledger: Ledger, identity: dict[str, Any], overwrite: bool, marke
 
 
 def discard_results(ledger: Ledger) -> None:
-    ledger.remove(RESULTS)
+    ledger.remove([*RESULTS, RUN_IDS, *ledger.names(EVENTS)])
     for listing in (ledger, Ledger(ledger.folder, EVALUATIONS_LEDGER)):
         listing.remove(listing.names(rf"{EVALUATIONS}/\d+\.json"))
 
@@ -128,9 +130,9 @@ def discard_run(folder: Path) -> None:
         remove_if_unused(folder)
 
 
-def write_identity(ledger: Ledger, identity: dict[str, Any], marker: str = MARKER) -> None:
+def write_identity(ledger: Ledger, identity: Identity, marker: str = MARKER) -> None:
     """Only once the old results are gone, so that a kill never leaves them under the new identity."""
-    ledger.write_json(marker, {"format": RUN_FORMAT, "identity": identity})
+    ledger.write_json(marker, {"format": RUN_FORMAT, "identity": identity.values})
 
 
 def recipe_file(folder: Path) -> Path:
@@ -143,12 +145,12 @@ def recipe_name_in(ledger: Ledger) -> str:
     return SECOND_RECIPE if is_users or (ledger.folder / SECOND_RECIPE).exists() else RECIPE
 
 
-def read_metrics(folder: Path) -> dict[str, Any] | None:
+def read_metrics(folder: Path) -> Metrics | None:
     """None if the file is missing or damaged."""
     with suppress(OSError, ValueError):
         metrics = json.loads((folder / METRICS).read_bytes())
         if isinstance(metrics, dict) and metrics.keys() >= {"headline", "retrieval", "cost", "data", "phases"}:
-            return metrics
+            return cast(Metrics, metrics)
     return None
 
 

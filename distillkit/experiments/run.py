@@ -1,6 +1,6 @@
 """Train, evaluate and report one recipe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -11,43 +11,51 @@ from distillkit.errors import DistillkitError
 from distillkit.experiments import folder as run_folder
 from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import MARKER, METRICS, MODEL_FILES, MODELS, REPORT
-from distillkit.experiments.scoring import SCORING, panels_for, score_networks
-from distillkit.experiments.setup import Setup, load_recipe, open_resources
+from distillkit.experiments.scoring import SCORING, Scoring
+from distillkit.experiments.setup import Setup, load_recipe, open_data
 from distillkit.files import PathLike
 from distillkit.ledger import Ledger, claim_folder
 from distillkit.models.encoder import Encoder
 from distillkit.models.saved import model_files
-from distillkit.recipe.layers import recipe_name
+from distillkit.recipe.layers import RecipeLike, recipe_name
 from distillkit.recipe.plugins import Trusted
 from distillkit.recipe.schema import Recipe
 from distillkit.recipe.text import to_yaml
 from distillkit.report.runs import read_log, run_report
+from distillkit.results import Metrics
+from distillkit.training.callbacks.base import Callback
 from distillkit.training.checkpoint import CHECKPOINT, is_intact
-from distillkit.training.finishing import finish_students
 from distillkit.training.rehearsal import rehearse, repays_rehearsal
-from distillkit.training.resources import Resources
-from distillkit.training.trainer import LOG, Trainer, Watcher
-from distillkit.training.zoom import zoom_of
-
-
-def default_folder(recipe: PathLike) -> Path:
-    return Path("runs", recipe_name(recipe).replace("/", "-"))
+from distillkit.training.trackers import Trackers
+from distillkit.training.trainer import LOG, Trainer
 
 
 def run(
-    recipe: PathLike,
+    recipe: RecipeLike,
     out: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     trust_code: Trusted = (),
-) -> dict[str, Any]:
-    """Returns what metrics.json holds. The same call resumes an unfinished run, and returns a finished one."""
-    folder, resolved = Path(out or default_folder(recipe)), load_recipe(recipe, overrides)
+) -> Metrics:
+    """Train, evaluate and report. The same call resumes an unfinished run, and returns a finished one.
+
+    Args:
+        recipe: A YAML file, a shipped name, or a dict. A dict may hold plugins as classes, and a torch `Dataset`.
+        out: The run folder; by default runs/ and the recipe's name.
+        overrides: Values by dotted key, as in `{"data.root": "photos"}`.
+        overwrite: Whether a different run in that folder is discarded.
+        trust_code: The files, modules or classes that a saved model in the recipe may run.
+
+    Returns:
+        What metrics.json holds.
+    """
+    resolved = load_recipe(recipe, overrides)
+    folder = Path(out or Path("runs", recipe_name(recipe).replace("/", "-")))
     if (unreadable := own_list(resolved, folder, folder)) is not None:
-        setup = Setup.of(resolved, trust_code, once_unreadable=unreadable)
+        setup = Setup(resolved, trust_code, once_unreadable=unreadable)
         if run_folder.holds(folder, setup.identity()):
             return run_setup(setup, folder, overwrite)
-    return run_setup(Setup.of(resolved, trust_code), folder, overwrite)
+    return run_setup(Setup(resolved, trust_code), folder, overwrite)
 
 
 def own_list(recipe: Recipe, folder: Path, run: Path, marker: str = MARKER) -> dict[str, str] | None:
@@ -58,8 +66,8 @@ def own_list(recipe: Recipe, folder: Path, run: Path, marker: str = MARKER) -> d
     with suppress(DistillkitError), silenced():
         if run_folder.is_format_1(folder, marker):
             unreadable = run_folder.once_unreadable(run, recipe.data) or {}
-            dataset = open_resources(recipe, once_unreadable=unreadable).dataset
-            return unreadable if run_folder.has_images(folder, dataset, marker) else None
+            splits = open_data(recipe, once_unreadable=unreadable).splits
+            return unreadable if run_folder.has_images(folder, splits, marker) else None
     return None
 
 
@@ -68,36 +76,38 @@ def run_setup(
     folder: Path,
     overwrite: bool = False,
     share_teacher: bool = False,
-    watch: Watcher | None = None,
+    watchers: Sequence[Callback] = (),
     rescore: bool = False,
-) -> dict[str, Any]:
+) -> Metrics:
     """`rescore` brings a finished run's scores up to this release's rules."""
-    resources, world = setup.resources, setup.resources.world
-    _refuse_own_start(resources.recipe, folder)
+    recipe, data, models, world = setup.recipe, setup.data, setup.models, setup.data.compute.world
+    _refuse_own_start(recipe, folder)
     ledger = Ledger(folder)  # only the main process writes, and it takes the one that it claims
-    with ExitStack() as claims, setup.running_plugins():
+    with ExitStack() as stack, setup.running_plugins():
 
-        def claim() -> tuple[dict[str, Any] | None, bool]:
+        def claim() -> tuple[Metrics | None, bool]:
             nonlocal ledger
-            ledger = claims.enter_context(claim_folder(folder, MARKER, overwrite, run_folder.recognise_run))
+            ledger = stack.enter_context(claim_folder(folder, MARKER, overwrite, run_folder.recognise_run))
             return _prepare(ledger, setup, overwrite), (folder / CHECKPOINT).exists()
 
         finished, resumes = world.on_main_process(claim)
         if finished and finished.get("scoring") != SCORING:
             if rescore:
-                networks = load_networks(folder, resources.trusted)
-                placed = {role: network.place(resources.device) for role, network in networks.items()}
-                return _score_and_report(placed, finished["phases"], resources, ledger)
+                networks = load_networks(folder, models.trusted, data.compute.device)
+                return _score_and_report(Scoring(networks, recipe, data), finished["phases"], ledger)
             log.warning("an earlier release scored %s; `distillkit evaluate` scores it by today's rules", folder)
         if finished:
             log.info("%s is finished already", folder)
             return finished
-        if not resumes and repays_rehearsal(resources):
-            rehearse(resources, setup.networks)
-        state = Trainer(resources, setup.networks, ledger, watch).train(setup.teacher_key() if share_teacher else None)
-        _finish_networks(state.networks, resources)
-        world.on_main_process(partial(_save_networks, state.networks, ledger))
-        metrics = _score_and_report(state.networks, state.phases, resources, ledger)
+        if not resumes and repays_rehearsal(recipe, len(data.splits.train)):
+            rehearse(models)
+        trackers = stack.enter_context(Trackers(ledger))
+        world.on_main_process(lambda: trackers.start(recipe.runtime.log_to, recipe.as_plain()))
+        phases = Trainer(models, ledger, trackers, watchers).train(setup.teacher_key() if share_teacher else None)
+        models.finish()
+        world.on_main_process(partial(_save_networks, models.started, ledger))
+        metrics = _score_and_report(Scoring(models.started, recipe, data), phases, ledger)
+        trackers.write_scores(metrics["retrieval"])
         log.info("the models, %s and %s are in %s", METRICS, REPORT, folder)
         return metrics
 
@@ -111,9 +121,9 @@ def _refuse_own_start(recipe: Recipe, folder: Path) -> None:
             )
 
 
-def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> dict[str, Any] | None:
+def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> Metrics | None:
     """Make the folder this run's, keeping what it can go on from. Returns the scores if the run is finished."""
-    folder, recipe, identity = ledger.folder, setup.resources.recipe, setup.identity()
+    folder, recipe, identity = ledger.folder, setup.recipe, setup.identity()
     same, has_checkpoint = run_folder.is_same_run(ledger, identity, overwrite), (folder / CHECKPOINT).exists()
     metrics = run_folder.read_metrics(folder)
     faulty = [name for name in MODEL_FILES if ledger.is_changed(name)] if same and metrics else []
@@ -126,7 +136,7 @@ def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> dict[str, Any] | 
             f"{folder / (faulty[0] if faulty else METRICS)} is damaged, and there is no checkpoint to make it again. "
             "`distillkit evaluate` scores the saved models if they are whole, and --overwrite trains new ones"
         )
-    roles = {*setup.networks, *(["untrained"] if recipe.student else [])}
+    roles = {*setup.models.initial, *(["untrained"] if recipe.student else [])}
     models = [name for name in MODEL_FILES if name.partition("/")[0] in roles]
     recipe_file = run_folder.recipe_name_in(ledger)
     ledger.refuse_foreign([METRICS, CHECKPOINT, LOG, REPORT, recipe_file, *models])
@@ -138,34 +148,21 @@ def _prepare(ledger: Ledger, setup: Setup, overwrite: bool) -> dict[str, Any] | 
     return None
 
 
-def _finish_networks(networks: dict[str, Encoder], resources: Resources) -> None:
-    student, teacher, settings = networks.get("student"), networks.get("teacher"), resources.recipe.student
-    if not student or not settings:
-        return
-    # The baseline gets all that takes no training: the student's framing, whitening and background.
-    networks["untrained"] = networks["untrained"].framed_like(student)
-    finish_students([student, networks["untrained"]], settings, zoom_of(networks, resources.recipe), resources)
-    unproven = teacher and student.spec.space != teacher.spec.space
-    if teacher and unproven and (resources.val or resources.test).lands_in_space(student, teacher):
-        student.enter_space_of(teacher)
-
-
 def _save_networks(networks: dict[str, Encoder], ledger: Ledger) -> None:
     for role, encoder in networks.items():
         for name, content in model_files(encoder).items():
             ledger.write(f"{role}/{name}", content)
 
 
-def _score_and_report(
-    networks: dict[str, Encoder], phases: dict[str, Any], resources: Resources, ledger: Ledger
-) -> dict[str, Any]:
-    metrics = score_networks(networks, resources) | {"phases": phases}
-    panels, recipe = panels_for(networks, resources), to_yaml(resources.recipe.as_plain())
+def _score_and_report(scoring: Scoring, phases: dict[str, Any], ledger: Ledger) -> Metrics:
+    metrics = scoring.metrics()
+    metrics["phases"] = phases
+    panels, recipe = scoring.panels(), to_yaml(scoring.recipe.as_plain())
 
     def write() -> None:
         folder = ledger.folder
         ledger.write(REPORT, run_report(folder.resolve().name, metrics, read_log(folder / LOG), panels, recipe))
         ledger.write_json(METRICS, metrics)  # last: it marks the run as finished
 
-    resources.world.on_main_process(write)
+    scoring.data.compute.world.on_main_process(write)
     return metrics

@@ -1,41 +1,88 @@
 """The scores and costs of a run's models."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
+import numpy as np
 import torch
 
+from distillkit.console import log
+from distillkit.data.items import Holdout, short_digests
 from distillkit.evaluation.cost import measure_cost
-from distillkit.experiments.check import count_seen
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
+from distillkit.recipe.schema import Recipe
 from distillkit.report.page import Panel
 from distillkit.report.samples import query_panels, views_panel
 from distillkit.report.tables import judged_setting
-from distillkit.training.resources import Resources
-from distillkit.training.zoom import zoom_of
+from distillkit.results import Metrics
+from distillkit.tasks.run_data import RunData
+from distillkit.training.batches import plan_for
 
-Settings = dict[str, tuple[Encoder, Encoder]]
 SCORING = 2  # the version of the rules: 2 frames the baselines like the student, and counts identical files once
 
 
-def settings_for(networks: dict[str, Encoder], resources: Resources) -> Settings:
-    """Each setting's query model and gallery model."""
-    teacher, student = networks.get("teacher"), networks.get("student")
-    settings = {"teacher": (teacher, teacher)} if teacher else {}
-    if teacher and student:
-        naive = teacher.framed_like(student)
-        if naive.spec != teacher.spec and _runs(naive):
-            settings["naive"] = naive, teacher
-        # A copy detector or a whitened student is used on its own, unless it is in the teacher's space.
-        alone = resources.dataset.kind == "copies" or (resources.recipe.student and resources.recipe.student.whiten)
-        if student.spec.dim == teacher.spec.dim and (not alone or student.spec.space == teacher.spec.space):
-            settings["asymmetric"] = student, teacher
-    if student:
-        settings["student"] = student, student
+class Scoring:
+    def __init__(self, networks: dict[str, Encoder], recipe: Recipe, data: RunData) -> None:
+        self.networks, self.recipe, self.data = networks, recipe, data
+        self.teacher = teacher = networks.get("teacher")
+        if teacher and data.own_gallery is not None:
+            data.test.own_gallery = teacher, data.own_gallery
+        # Each setting's query model and gallery model.
+        self.settings = {"teacher": (teacher, teacher)} if teacher else {}
+        if not (student := networks.get("student")):
+            return
+        if teacher:
+            naive = teacher.framed_like(student)
+            if naive.spec.preprocessing.rule != teacher.spec.preprocessing.rule and _runs(naive):
+                self.settings["naive"] = naive, teacher
+            if student.spec.dim == teacher.spec.dim and self._may_search(student, teacher):
+                self.settings["asymmetric"] = student, teacher
+        self.settings["student"] = student, student
         if "untrained" in networks:
             untrained = networks["untrained"].framed_like(student)
-            settings["untrained"] = untrained, untrained
-    return settings
+            self.settings["untrained"] = untrained, untrained
+
+    def _may_search(self, student: Encoder, teacher: Encoder) -> bool:
+        """One outside the teacher's space is scored there too, if it was meant to land there."""
+        has_left = any(layer.leaves_space for layer in student.postprocess)
+        whitened = self.recipe.student and self.recipe.student.whiten  # before model format 4, that left no layer
+        return student.spec.space == teacher.spec.space or (self.data.task.asymmetric and not has_left and not whitened)
+
+    def metrics(self) -> Metrics:
+        data, scorer, teacher, settings = self.data, self.data.test, self.teacher, self.settings
+        retrieval = {name: scorer.score(scorer.embed(*models), teacher) for name, models in settings.items()}
+        # The counts are the same in every setting, and the scores are then all fractions.
+        counts = {
+            key: scores.pop(key) for scores in retrieval.values() for key in list(scores) if key.startswith("queries")
+        }
+        costed = {name: settings[name][0] for name in ("teacher", "naive", "student") if name in settings}
+        seen = count_seen(self.networks, data.splits.test)
+        metrics: dict[str, Any] = {
+            "headline": data.task.headline,
+            "scored_on": data.settings.score_on,
+            "retrieval": retrieval,
+            "cost": data.compute.world.on_main_process(lambda: {name: measure_cost(m) for name, m in costed.items()}),
+            "data": data.splits.summary() | counts | {"test_images_trained_on": seen},
+            "device": data.compute.device.type,
+            "scoring": SCORING,
+        }
+        if teacher and not data.task.has_labels:  # its ranking is then the truth, so only scores against it compare
+            framing = digest(teacher.spec.preprocessing.rule)[:6]
+            metrics["agreement_with"] = f"{teacher.spec.space} at {teacher.size} px, framing {framing}"
+        return cast(Metrics, metrics)
+
+    def panels(self) -> list[Panel]:
+        judged, phases = judged_setting(self.settings), list(self.recipe.phases.values())
+        shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in self.settings)
+        embedded = {name: self.data.test.embed(*self.settings[name]) for name in shown}
+        panels = query_panels(embedded, judged, self.data.task)
+        if not phases:
+            return panels
+        trained = {role: network for role, network in self.networks.items() if role != "untrained"}
+        views, rules = phases[-1].views, {role: network.spec.preprocessing for role, network in trained.items()}
+        plan = plan_for(views, trained.values())
+        return [views_panel(plan, views.coupled, self.data.splits.train, rules), *panels]
 
 
 def _runs(encoder: Encoder) -> bool:
@@ -48,41 +95,13 @@ def _runs(encoder: Encoder) -> bool:
     return True
 
 
-def score_networks(networks: dict[str, Encoder], resources: Resources) -> dict[str, Any]:
-    scorer, dataset, teacher = resources.test, resources.dataset, networks.get("teacher")
-    if teacher and resources.own_gallery is not None:
-        scorer.own_gallery = teacher, resources.own_gallery
-    settings = settings_for(networks, resources)
-    retrieval = {name: scorer.score(*models, teacher) for name, models in settings.items()}
-    # The counts are the same in every setting, and the scores are then all fractions.
-    counts = {
-        key: scores.pop(key) for scores in retrieval.values() for key in list(scores) if key.startswith("queries")
-    }
-    costed = {name: settings[name][0] for name in ("teacher", "naive", "student") if name in settings}
-    return {
-        "headline": scorer.headline,
-        "scored_on": resources.recipe.data.score_on,
-        "retrieval": retrieval,
-        "cost": resources.world.on_main_process(lambda: {name: measure_cost(model) for name, model in costed.items()}),
-        "data": dataset.summary() | counts | {"test_images_trained_on": count_seen(networks, dataset)},
-        "device": resources.device.type,
-        "scoring": SCORING,
-        # Without labels, the teacher's ranking is the truth, so only scores against one teacher compare.
-        **({"agreement_with": _teacher_name(teacher)} if teacher and dataset.kind == "unlabelled" else {}),
-    }
-
-
-def _teacher_name(teacher: Encoder) -> str:
-    return f"{teacher.spec.space} at {teacher.size} px, framing {digest(teacher.spec.preprocessing.model_dump())[:6]}"
-
-
-def panels_for(networks: dict[str, Encoder], resources: Resources) -> list[Panel]:
-    dataset, phases = resources.dataset, list(resources.recipe.phases.values())
-    settings = settings_for(networks, resources)
-    judged = judged_setting(settings)
-    shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in settings)
-    panels = query_panels({name: resources.test.embed(*settings[name]) for name in shown}, judged, dataset.kind)
-    if not phases:
-        return panels
-    sizes = {role: network.spec.preprocessing for role, network in networks.items() if role != "untrained"}
-    return [views_panel(phases[-1].views, dataset.train, sizes, zoom_of(networks, resources.recipe)), *panels]
+def count_seen(networks: Mapping[str, Encoder], test: Holdout) -> int:
+    """How many of the scored images these models were trained on, with a warning."""
+    digests = short_digests(test.items)
+    seen = np.zeros(len(digests), bool)
+    for role, network in networks.items():
+        found = np.isin(digests, network.trained_on.numpy())
+        if (found & ~seen).any():
+            log.warning("%d test images were in the %s's training data, so its scores are too good", found.sum(), role)
+        seen |= found
+    return int(seen.sum())

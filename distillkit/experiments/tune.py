@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,36 +14,51 @@ from optuna.trial import TrialState
 from distillkit.console import log
 from distillkit.errors import DistillkitError, Interrupted, RecipeError, some
 from distillkit.experiments import folder as run_folder
-from distillkit.experiments.check import count_seen
+from distillkit.experiments.identity import Identity
 from distillkit.experiments.run import own_list, run_setup
+from distillkit.experiments.scoring import count_seen
 from distillkit.experiments.setup import Setup, refuse_torchrun
 from distillkit.experiments.validation import resolve_recipe
 from distillkit.files import PathLike, seed_from
 from distillkit.ledger import ANY_CONTENT, UNKNOWN_CONTENT, Ledger, claim_folder, recognise
-from distillkit.recipe.layers import Layer, file_layers, override_layer
+from distillkit.recipe.layers import Layer, RecipeLike, override_layer, recipe_layers
 from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.recipe.schema import Range, Recipe, Tune
 from distillkit.recipe.text import to_yaml
 from distillkit.report.tables import judged_setting
+from distillkit.results import Tuned
+from distillkit.training.callbacks.base import Callback
 from distillkit.training.checkpoint import CHECKPOINT
 from distillkit.training.loop import PhaseLoop
 
 MARKER, STUDY, BEST, TRIALS = "tuning.json", "study.sqlite", "best.yaml", "trials"
 ON_VALIDATION: Layer = {"data": {"score_on": "val"}}
-LOOKS = 3  # the last phase is scored after each third, and a trial below the median stops
+LOOKS = 3
 
 
 def tune(
-    recipe: PathLike,
+    recipe: RecipeLike,
     out: PathLike,
     overrides: Mapping[str, Any] | None = None,
     trials: int | None = None,
     overwrite: bool = False,
     trust_code: Trusted = (),
-) -> dict[str, Any]:
-    """Writes best.yaml, and returns its settings and score. The same call resumes, or adds trials."""
+) -> Tuned:
+    """Search the recipe's `tune.ranges` on validation data, and write best.yaml. The same call resumes, or adds trials.
+
+    Args:
+        recipe: A YAML file, a shipped name, or a dict.
+        out: The search's folder.
+        overrides: Values by dotted key, as in `{"data.root": "photos"}`.
+        trials: In all, earlier ones included; by default the recipe's.
+        overwrite: Whether a different search in that folder is discarded.
+        trust_code: The files, modules or classes that a saved model in the recipe may run.
+
+    Returns:
+        The best trial's settings and score, and the path of its recipe.
+    """
     refuse_torchrun("tune")
-    folder, layers = Path(out), [*file_layers(recipe), override_layer(overrides or {})]
+    folder, layers = Path(out), [*recipe_layers(recipe), override_layer(overrides or {})]
     base = resolve_recipe([*layers, ON_VALIDATION])
     if not (plan := base.tune):
         raise RecipeError(
@@ -53,20 +69,19 @@ def tune(
         raise RecipeError(f"tune.ranges.{on_data[0]}: trials must share their data and seed")
     _recipe_at(layers, plan, {key: span.example for key, span in plan.ranges.items()})
     unreadable = own_list(base, folder, folder / TRIALS / "0", MARKER)
-    set_up = partial(Setup.of, trust_code=trusted_places(trust_code), once_unreadable=unreadable)
+    set_up = partial(Setup, trust_code=trusted_places(trust_code), once_unreadable=unreadable)
     setup = set_up(base)
-    if setup.resources.dataset.kind == "unlabelled" and (changing := _changing_the_teacher(plan, base)):
+    if not setup.data.task.has_labels and (changing := _changing_the_teacher(plan, base)):
         raise RecipeError(
             f"tune.ranges.{changing[0]}: without labels a trial is scored against its teacher, so trials must share it"
         )
-    if count_seen(setup.networks, setup.resources.dataset):
+    if count_seen(setup.models.initial, setup.data.splits.test):
         raise DistillkitError("a saved model was trained on the validation images; give tune data that it has not seen")
     with claim_folder(folder, MARKER, overwrite, _recognise) as ledger:
-        ranges = {"tune": plan.model_dump(exclude={"trials"})}
-        if not _is_same_study(ledger, setup.identity() | ranges, overwrite):
+        if not _is_same_study(ledger, _identity(setup, plan), overwrite):
             if unreadable is not None:  # a new study takes today's list
                 setup = (set_up := partial(set_up, once_unreadable=None))(base)
-            _start_study(ledger, setup.identity() | ranges)
+            _start_study(ledger, _identity(setup, plan))
         study = _open_study(folder)
         while len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL))) < (
             trials or plan.trials
@@ -83,6 +98,11 @@ def tune(
     }
 
 
+def _identity(setup: Setup, plan: Tune) -> Identity:
+    identity = setup.identity()
+    return replace(identity, values=identity.values | {"tune": plan.model_dump(exclude={"trials"})})
+
+
 def _recognise(folder: Path) -> dict[str, str]:
     """Ledger entries for a study that has none. People edit best.yaml, so nothing proves that file."""
     found = recognise(folder, {MARKER: run_folder.MARKER_START, STUDY: rb"SQLite format 3.*distillkit"})
@@ -91,7 +111,7 @@ def _recognise(folder: Path) -> dict[str, str]:
     return {BEST: UNKNOWN_CONTENT} | found | {STUDY: ANY_CONTENT if STUDY in found else UNKNOWN_CONTENT}
 
 
-def _is_same_study(ledger: Ledger, identity: dict[str, Any], overwrite: bool) -> bool:
+def _is_same_study(ledger: Ledger, identity: Identity, overwrite: bool) -> bool:
     same = run_folder.is_same_run(ledger, identity, overwrite, MARKER)
     ledger.refuse_foreign([STUDY, BEST])
     if not same:
@@ -104,7 +124,7 @@ def _is_same_study(ledger: Ledger, identity: dict[str, Any], overwrite: bool) ->
     return False
 
 
-def _start_study(ledger: Ledger, identity: dict[str, Any]) -> None:
+def _start_study(ledger: Ledger, identity: Identity) -> None:
     if (ledger.folder / MARKER).exists() or STUDY in ledger:
         for trial in ledger.folder.glob(f"{TRIALS}/[0-9]*"):
             run_folder.discard_run(trial)
@@ -165,6 +185,22 @@ def _open_study(folder: Path) -> optuna.Study:
     )
 
 
+class Pruning(Callback):
+    """Scores the last phase after each third, and stops a trial that is below the median."""
+
+    def __init__(self, trial: optuna.Trial, phases: list[str]) -> None:
+        self.trial, self.phases = trial, phases
+
+    def after_step(self, loop: PhaseLoop) -> None:
+        if loop.name not in self.phases or loop.is_finished or not loop.ends_part(LOOKS):
+            return
+        look, trial = loop.step * LOOKS // loop.steps, self.trial
+        if look not in trial.study.trials[trial.number].intermediate_values:  # a resumed trial may have told it
+            trial.report(loop.score("test") or 0, look)  # a trial's test images are the validation images
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+
 def _run_trial(
     study: optuna.Study, layers: list[Layer], plan: Tune, seed: int, folder: Path, set_up: Callable[[Recipe], Setup]
 ) -> None:
@@ -174,22 +210,9 @@ def _run_trial(
     trial = optuna.Trial(study, unfinished[0]._trial_id) if unfinished else study.ask()
     drawn = {key: _suggest(trial, key, span) for key, span in plan.ranges.items()}
     run = folder / TRIALS / str(trial.number)
-
-    def watch(loop: PhaseLoop) -> None:
-        look = loop.step * LOOKS // loop.steps
-        is_last_phase = loop.name == list(loop.resources.recipe.phases)[-1]
-        if (
-            is_last_phase
-            and (loop.step - 1) * LOOKS // loop.steps < look < LOOKS
-            and look not in study.trials[trial.number].intermediate_values
-        ):
-            trial.report(loop.score(loop.resources.test), look)
-            if trial.should_prune():
-                raise optuna.TrialPruned
-
     try:
         setup = set_up(_recipe_at([*layers, ON_VALIDATION], plan, drawn))
-        metrics = run_setup(setup, run, share_teacher=True, watch=watch)
+        metrics = run_setup(setup, run, share_teacher=True, watchers=[Pruning(trial, list(setup.recipe.phases)[-1:])])
         score = metrics["retrieval"][judged_setting(metrics["retrieval"])][metrics["headline"]]
         study.tell(trial, score)
         log.info("trial %d scored %.4f with %s", trial.number, score, _settings(plan, drawn))

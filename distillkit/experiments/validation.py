@@ -1,45 +1,48 @@
 """Finding every mistake in a recipe before anything is trained."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from distillkit.console import log
-from distillkit.data.items import Dataset
 from distillkit.errors import DistillkitError, RecipeError, did_you_mean
+from distillkit.experiments.plugins import plugin_entries
 from distillkit.losses.base import LearnerLoss
+from distillkit.losses.registry import LOSSES
 from distillkit.models.backbones import check_backbone
 from distillkit.models.encoder import Encoder
+from distillkit.models.postprocessing import POSTPROCESSORS
+from distillkit.models.stages import matrices_of_stages
 from distillkit.recipe.layers import Layer, flatten_layers, section
 from distillkit.recipe.schema import Phase, Recipe
 from distillkit.recipe.validation import Problems, validate
+from distillkit.tasks.run_data import RunData
 from distillkit.training.batches import choose_sampler
 from distillkit.training.objective import Objective
-from distillkit.views.plan import build_steps
+from distillkit.training.trackers import check_installed
 
 
 def resolve_recipe(layers: list[Layer]) -> Recipe:
-    """Checks the schema, backbones, losses and view steps together. Reads neither images nor weights."""
+    """Checks the schema, backbones and plugins together. Reads neither images nor weights."""
     plain, problems = flatten_layers(layers), Problems()
     recipe = problems.attempt(validate, Recipe, plain)
     for role in ("teacher", "student"):
         if isinstance(backbone := section(plain, role).get("backbone"), str):
             problems.attempt(_check_backbone, backbone, f"{role}.backbone")
+    for entry in plugin_entries(plain, nested=False):
+        if entry.registry is not LOSSES:  # those are built below, with their weights
+            problems.attempt(entry.registry.build, entry.type, entry.options, ".".join(entry.keys))
+    if recipe:
+        problems.attempt(check_installed, recipe.runtime.log_to)
     phases = section(plain, "phases")
     for name, phase in phases.items():
         if isinstance(phase, dict) and "learn" not in phase and (hint := did_you_mean(name, phases.keys() - {name})):
             problems.found.append(f"phases.{name}: this starts a new phase{hint}")
-        problems.attempt(build_steps, _entries(section(phase, "views"), "steps"), f"phases.{name}.views.steps")
-        objective = problems.attempt(Objective, _entries(phase, "losses"), f"phases.{name}.losses")
+        losses = {loss: entry for loss, entry in section(phase, "losses").items() if isinstance(entry, dict)}
+        objective = problems.attempt(Objective, losses, f"phases.{name}.losses")
         if recipe and objective:
             problems.found += (f"phases.{name}.{text}" for text in _misfits(recipe, recipe.phases[name], objective))
     problems.raise_any()
     assert recipe
     return recipe
-
-
-def _entries(parent: Any, key: str) -> dict[str, Any]:
-    """Those that are well formed; the schema reports the others."""
-    return {name: entry for name, entry in section(parent, key).items() if isinstance(entry, dict)}
 
 
 def _check_backbone(backbone: str, key: str) -> None:
@@ -59,60 +62,69 @@ def _misfits(recipe: Recipe, phase: Phase, objective: Objective) -> Iterator[str
             loss.network not in phase.learn if loss.network else len(phase.learn) > 1
         ):
             yield f"losses.{name}.network: name the network that it trains: {' or '.join(phase.learn)}"
-    if objective.aligns and recipe.student and recipe.student.whiten and recipe.data.layout != "copies":
-        yield (
-            "losses: they teach the student the teacher's space, and student.whiten would then replace its "
-            "projection and leave that space; remove student.whiten"
-        )
     if phase.reuse > 1 and objective.needs("stages"):
         yield "reuse: only the teacher's embeddings are stored, and a loss reads its stages"
 
 
-def check_against_data(recipe: Recipe, dataset: Dataset, networks: dict[str, Encoder], processes: int) -> None:
+def check_against_data(recipe: Recipe, data: RunData, networks: dict[str, Encoder]) -> None:
     objectives = {name: Objective(phase.losses, name) for name, phase in recipe.phases.items()}
-    problems = list(_data_misfits(recipe, objectives, dataset, networks, processes))
-    if problems:
+    if problems := list(_data_misfits(recipe, objectives, data, networks)):
         raise RecipeError(*problems)
     student, teacher = networks.get("student"), networks.get("teacher")
-    taught = [objectives[name] for name, phase in recipe.phases.items() if "student" in phase.learn]
-    comparable = student and teacher and student.spec.dim == teacher.spec.dim and dataset.kind != "copies"
-    if comparable and taught and not any(objective.aligns for objective in taught):
+    learners = {role for phase in recipe.phases.values() for role in phase.learn}
+    for role, network in networks.items():
+        is_new = not getattr(recipe, role).is_saved_model and getattr(recipe, role).pool
+        if is_new and role not in learners and network.spec.pool.code_digest and list(network.pooling.parameters()):
+            log.warning("%s.pool has parameters, but no phase trains the %s, so they stay as they start", role, role)
+    if not (recipe.student and student and teacher and data.task.asymmetric and "student" in learners):
+        return
+    layers = POSTPROCESSORS.build_all(recipe.student.postprocessors, "student.postprocess")
+    if any(objective.aligns for objective in objectives.values()):
+        for name in (name for name in layers if layers[name].leaves_space):
+            if layers[name].replaces_projection:
+                key = "student.whiten" if name == "whiten" and recipe.student.whiten else f"student.postprocess.{name}"
+                raise RecipeError(
+                    f"{key}: the losses teach the student the teacher's space, and this would then replace its "
+                    f"projection and leave that space; remove {key}"
+                )
+            log.warning("%s takes the student out of the teacher's space, so it must embed the gallery itself", name)
+    elif student.spec.dim == teacher.spec.dim:
         log.warning(
             "no loss says that it aligns the student with the teacher, so the asymmetric score may be at chance"
         )
 
 
 def _data_misfits(
-    recipe: Recipe, objectives: dict[str, Objective], dataset: Dataset, networks: dict[str, Encoder], processes: int
+    recipe: Recipe, objectives: dict[str, Objective], data: RunData, networks: dict[str, Encoder]
 ) -> Iterator[str]:
-    if not dataset.train and (recipe.phases or not all(network.spec.space for network in networks.values())):
+    splits, ranks, student = data.splits, data.compute.world.size, recipe.student
+    is_fitted = any(network.has_random_projection for network in networks.values()) or (
+        student and student.postprocessors
+    )
+    if not splits.train and (recipe.phases or is_fitted):
         yield "data: no images are left to train on"
         return
-    if recipe.student and recipe.student.whiten_stages:
+    if student and student.whiten_stages:
         networks["student"].stage_channels()
-    if (
-        recipe.student
-        and recipe.student.zoom not in (None, "auto", 1)
-        and not networks["teacher"].spec.preprocessing.crop_fraction
-    ):
+    if student and student.zoom not in (None, "auto", 1) and not networks["teacher"].spec.preprocessing.crop_fraction:
         yield "student.zoom: the teacher squashes the whole image, so there is no centre crop to narrow"
     if recipe.data.gallery_embeddings and any("teacher" in phase.learn for phase in recipe.phases.values()):
         yield "data.gallery_embeddings: they would no longer match the teacher once a phase has trained it"
-    if dataset.kind == "unlabelled" and not recipe.teacher:
+    if not splits.task.has_labels and not recipe.teacher:
         yield "data: without labels, a model is scored by its agreement with a teacher, and there is none"
     for name, phase in recipe.phases.items():
         key, objective = f"phases.{name}", objectives[name]
-        if objective.needs("labels") and dataset.kind == "unlabelled":
+        if objective.needs("labels") and not splits.task.has_labels:
             yield f"{key}.losses: they need labels, and the images have none; use class folders, or set {key}=null"
-        if phase.batch < processes:
-            yield f"{key}.batch: {phase.batch} images are too few for {processes} processes"
+        if phase.batch < ranks:
+            yield f"{key}.batch: {phase.batch} images are too few for {ranks} processes"
         if objective.aligns and (ours := networks["student"].spec.dim) != (theirs := networks["teacher"].spec.dim):
             yield f"student.dim: the student has dimension {ours} and the teacher {theirs}; {key} needs them equal"
         try:
-            choose_sampler(phase, dataset, objective.needs("labels"), 0)
+            choose_sampler(phase, splits, objective.needs("labels"), 0)
             for role in networks if objective.needs("stages") else phase.learn if phase.freeze_stages else ():
                 networks[role].stage_channels()
-            for role in phase.learn if phase.freeze_stages else ():
-                networks[role].weights_of_stages(phase.freeze_stages)
+            for role in phase.learn:
+                matrices_of_stages(networks[role].backbone, phase.freeze_stages)
         except DistillkitError as error:
             yield f"{key}: {error}"

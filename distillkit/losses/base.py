@@ -83,7 +83,7 @@ class Loss(nn.Module):
     """Subclass it and write `forward`. Recipe options are checked against the constructor's signature."""
 
     needs: Collection[str] = ()  # "labels", "stages"
-    per_image = False  # a mean over images that never compares two, so it can be computed piece by piece
+    per_image = False  # a mean over images that never compares two, so it can be computed a micro-batch at a time
     aligns = False  # pulls the student into the teacher's space
     reads_teacher = True  # false spares a frozen teacher's forward pass
     min_views = 1  # of each image

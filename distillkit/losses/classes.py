@@ -56,7 +56,7 @@ class ClassLoss(Loss):
         self.classes, self.views = context.classes, context.views
 
     def sample_classes(self, step: Step) -> tuple[Tensor, Tensor]:
-        """The step's classes, alike in each of its pieces, and each view's target among them."""
+        """The step's classes, alike in each of its micro-batches, and each view's target among them."""
         assert step.batch_labels is not None
         others = np.random.default_rng(step.index).choice(self.classes, min(self.classes, self.max_classes), False)
         classes = torch.from_numpy(np.union1d(step.batch_labels.numpy(), others)).to(

@@ -11,6 +11,7 @@ from PIL import Image
 
 from distillkit.console import progress
 from distillkit.data.images import ImageLike, load_image
+from distillkit.data.source import ImageSource
 from distillkit.errors import DistillkitError, UnreadableImage
 from distillkit.models.spec import ModelSpec
 from distillkit.threads import map_ahead
@@ -28,10 +29,12 @@ def readable_in(*embeddings: np.ndarray) -> np.ndarray:
 
 
 def one_or_many(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
-    return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
+    return [images] if isinstance(images, str | bytes | os.PathLike | Image.Image | ImageSource) else list(images)
 
 
 class Model(ABC):
+    """A trained model, from `load_model`."""
+
     spec: ModelSpec
     batch: int
     background: np.ndarray | None  # embeddings of training images, for score normalisation
@@ -41,7 +44,7 @@ class Model(ABC):
         """(n, size, size, 3) uint8 -> (n, dim) float32."""
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
-        """Paths or PIL images -> float32 array (n, dim)."""
+        """Paths, PIL images or the bytes of image files, to a float32 array (n, dim). An unreadable one raises."""
 
         def refuse(_: int, error: UnreadableImage) -> None:
             raise error

@@ -8,9 +8,15 @@ from distillkit.recipe.plugins import Trusted, trusted_places
 
 
 def load_model(path: PathLike, device: str = "auto", trust_code: Trusted = ()) -> Model:
-    """A saved model folder, or an exported ONNX file (which runs on the CPU).
+    """Open a model, to embed images with.
 
-    `trust_code` names the file of a teacher that came from a function, without which its folder does not load.
+    Args:
+        path: A model folder, or an exported ONNX file, which runs on the CPU and without torch.
+        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
+        trust_code: The files, modules or classes of the model's own function, pooling or post-processors.
+
+    Returns:
+        The model. Its `embed` takes images, and its `spec` has its space and its preprocessing.
     """
     if Path(path).is_file():
         from distillkit.models.onnx_model import OnnxModel

@@ -18,6 +18,7 @@ from distillkit.errors import DistillkitError, first_line
 from distillkit.files import checksum
 from distillkit.models.encoder import Encoder
 from distillkit.models.onnx_model import BACKGROUND_KEY, CHECKSUM_KEY, INPUT, OUTPUT, SPEC_KEY
+from distillkit.models.postprocessing import background_of
 from distillkit.models.user_module import fixed_batch
 
 
@@ -72,8 +73,8 @@ def to_onnx(encoder: Encoder) -> onnx.ModelProto:
     example = torch.zeros(2, *encoder.spec.preprocessing.shape, 3, dtype=torch.uint8)
     graph = trace(encoder, lambda model, pixels: model(pixels.permute(0, 3, 1, 2).float() / 255).embedding, example)
     metadata = {SPEC_KEY: encoder.spec.to_json()}
-    if encoder.background is not None:
-        metadata[BACKGROUND_KEY] = base64.b64encode(encoder.background.numpy().astype("<f2").tobytes()).decode()
+    if (background := background_of(encoder.postprocess)) is not None:
+        metadata[BACKGROUND_KEY] = base64.b64encode(background.astype("<f2").tobytes()).decode()
     onnx.helper.set_model_props(graph, metadata)
     return graph
 

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from distillkit.models.encoder import Encoder
-
 WHITENING_FLOOR = 0.2  # of the mean variance; few images say little about the quiet directions
 
 
@@ -43,11 +41,3 @@ def whitening(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     variances, directions = torch.linalg.eigh(_covariance(features - mean, 0))
     weight = (directions * (variances + WHITENING_FLOOR * variances.mean() + 1e-12).rsqrt()).T.flip(0)[:dim]
     return weight, -weight @ mean
-
-
-def set_projection(encoder: Encoder, weight: Tensor, bias: Tensor) -> None:
-    encoder.projection = nn.Linear(weight.shape[1], weight.shape[0])
-    encoder.projection.load_state_dict({"weight": weight, "bias": bias})
-    encoder.projection.to(encoder.device)
-    encoder.describe(dim=len(weight), projected=True)
-    encoder.enter_own_space()

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -10,9 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 
 from distillkit.errors import DistillkitError
 from distillkit.files import parse_versioned
-from distillkit.recipe.schema import Pool
 
-MODEL_FORMAT = 3  # 2 added extra_pool; 3 added fit, aspect, distilled_at and checksums
+MODEL_FORMAT = 4
 USUAL_CROP = 0.875
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 
@@ -24,6 +23,8 @@ class Preprocessing(BaseModel):
     aspect: PositiveFloat = 1  # its height / width
     # The image is resized to the input's shape / crop_fraction and the centre cut out. None squashes the whole image.
     crop_fraction: Annotated[float, Field(gt=0, le=2)] | None = USUAL_CROP
+    # How much of that narrowing is a zoom. Training then shows the model only the middle 1 / zoom of each view.
+    zoom: Annotated[float, Field(ge=1)] = 1.0
     # How it is resized: so that it covers that shape, is stretched to it, or lies within it on the mean colour.
     fit: Literal["crop", "squash", "pad"] = "crop"
     interpolation: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
@@ -38,7 +39,17 @@ class Preprocessing(BaseModel):
     @property
     def framing(self) -> dict[str, object]:
         """What decides the part of an image that the model sees."""
-        return {"crop_fraction": self.crop_fraction, "fit": self.fit, "aspect": self.aspect}
+        return {"crop_fraction": self.crop_fraction, "zoom": self.zoom, "fit": self.fit, "aspect": self.aspect}
+
+    @property
+    def rule(self) -> dict[str, object]:
+        """All that decides the pixels of an image that is embedded."""
+        return self.model_dump(exclude={"zoom"})
+
+    @property
+    def view_size(self) -> int:
+        """The width of a whole training view, at this model's scale."""
+        return round(self.size * self.zoom)
 
     @property
     def decode_size(self) -> int:
@@ -84,30 +95,50 @@ class Preprocessing(BaseModel):
         return np.asarray(canvas)
 
 
+class PartSpec(BaseModel):
+    """A pooling or a post-processor."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    type: str
+    options: dict[str, Any] = {}
+    code_digest: str | None = None  # of a plugin, when the model was made
+
+    @property
+    def name(self) -> str:
+        """The same, however the plugin's file or module was named."""
+        return self.type.rpartition(":")[2].partition("#")[0]
+
+
 class ModelSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: int = MODEL_FORMAT
+    format: int = MODEL_FORMAT  # that it was read in
     backbone: str
     # What rebuilds the backbone offline: timm's architecture and arguments, or the digest of the user's code.
     architecture: str | None = None
     arguments: dict[str, object] = {}
     code_digest: str | None = None
-    pool: Pool
-    extra_stages: tuple[Literal[1, 2, 3], ...] = ()  # pooled, they go into the projection beside the last stage
-    extra_pool: Literal["avg", "gem"] = "avg"
-    dim: int
-    projected: bool
+    pool: PartSpec
+    extra_stages: tuple[Literal[1, 2, 3], ...] = ()  # pooled beside the last stage
+    extra_pool: Literal["avg", "gem", "max"] = "avg"
+    projection_dim: PositiveInt | None = None
+    postprocess: tuple[PartSpec, ...] = ()
+    dim: int = 0
     normalize: bool = True
     preprocessing: Preprocessing
-    space: str = ""
+    space: str = ""  # empty until a run names it
     distilled_at: int | None = None  # the size at which it was taught its teacher's space
+
+    @property
+    def users_parts(self) -> list[PartSpec]:
+        return [part for part in (self.pool, *self.postprocess) if part.code_digest]
 
     @classmethod
     def parse(cls, text: str | bytes, source: object) -> "ModelSpec":
         stored = parse_versioned(text, MODEL_FORMAT, source)
         try:
-            spec = cls.model_validate(stored | {"format": MODEL_FORMAT})
+            spec = cls.model_validate(stored if stored["format"] == MODEL_FORMAT else _from_format_3(stored))
         except ValidationError as error:
             found = error.errors()[0]
             raise DistillkitError(f"{source} is damaged: {'.'.join(map(str, found['loc']))}: {found['msg']}") from None
@@ -123,7 +154,25 @@ class ModelSpec(BaseModel):
         return cls.parse((folder / DESCRIPTION).read_bytes(), folder / DESCRIPTION)
 
     def to_json(self) -> str:
-        return json.dumps(self.model_dump(), indent=2) + "\n"  # pydantic's own refuses a path that is not UTF-8
+        # pydantic's own refuses a path that is not UTF-8.
+        return json.dumps(self.model_dump() | {"format": MODEL_FORMAT}, indent=2, default=str) + "\n"
 
     def preprocessed(self, **changes: object) -> "ModelSpec":
         return self.model_copy(update={"preprocessing": self.preprocessing.model_copy(update=changes)})
+
+    def zoomed_into(self, other: "ModelSpec", zoom: float) -> "ModelSpec":
+        """Seeing the middle 1 / zoom of each side of what the other sees. A whole, squashed image has no such crop."""
+        seen = other.preprocessing
+        if not seen.crop_fraction:
+            return self
+        return self.preprocessed(crop_fraction=seen.crop_fraction / zoom, zoom=seen.zoom * zoom)
+
+    def seeing_whole_images(self) -> "ModelSpec":
+        return self.preprocessed(crop_fraction=None, zoom=1.0)
+
+
+def _from_format_3(stored: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 lack only keys that have defaults."""
+    kept = {key: value for key, value in stored.items() if key != "projected"}
+    projection_dim = stored.get("dim") if stored.get("projected") else None
+    return kept | {"pool": {"type": stored.get("pool")}, "projection_dim": projection_dim}

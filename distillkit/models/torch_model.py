@@ -10,6 +10,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from distillkit.models.base import Model, cpu_batch
 from distillkit.models.encoder import Encoder
 from distillkit.models.packing import pack_convolutions
+from distillkit.models.postprocessing import background_of
 
 GPU_BATCH_PIXELS = 128 * 224 * 224
 
@@ -50,7 +51,7 @@ class TorchModel(Model):
         self.spec, self.batch = encoder.spec, inference_batch(encoder)
         if stages:
             self.spec = self.spec.model_copy(update={"dim": self.spec.dim + sum(encoder.stage_channels())})
-        self.background = encoder.background_rows()
+        self.background = background_of(encoder.postprocess)
 
     @torch.inference_mode()
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 from distillkit.errors import DistillkitError, did_you_mean
 from distillkit.files import PathLike
 from distillkit.recipe.text import parse_yaml, read_mapping
+from distillkit.recipe.values import PATH_KEYS, PLUGIN_LISTS, absolute_path, resolve_values
 
 Layer = dict[str, Any]
 MAX_ANCESTORS = 32
-PATH_KEYS = ("data.root", "data.gallery_embeddings", "teacher.weights", "student.weights")
-PLUGIN_KEYS = ("teacher.backbone", "student.backbone", "phases.*.losses.*.type")
+RecipeLike = PathLike | Mapping[str, Any]
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -31,12 +30,12 @@ def find_recipe(source: PathLike, folder: Path = Path()) -> Path:
     raise DistillkitError(f"{source} is neither a file nor a shipped recipe{did_you_mean(source, shipped)}")
 
 
-def absolute_path(path: PathLike, folder: Path) -> str:
-    return os.path.abspath(folder / os.path.expanduser(str(path).replace("\\", "/")))
-
-
-def file_layers(source: PathLike, folder: Path = Path()) -> list[Layer]:
-    """The file's ancestors, oldest first, then the file."""
+def recipe_layers(source: RecipeLike, folder: Path = Path()) -> list[Layer]:
+    """The recipe's ancestors, oldest first, then the recipe."""
+    if isinstance(source, Mapping):
+        own = {key: value for key, value in source.items() if key != "extends"}
+        ancestors = recipe_layers(source["extends"], folder) if source.get("extends") else []
+        return [*ancestors, override_layer(own, folder)]
     layers: list[Layer] = []
     chain: list[Path] = []
     parent: Any = source
@@ -49,7 +48,7 @@ def file_layers(source: PathLike, folder: Path = Path()) -> list[Layer]:
         chain.append(path)
         layer = read_mapping(path)
         parent = layer.pop("extends", None)
-        layers.insert(0, _anchor(layer, path.parent))
+        layers.insert(0, resolve_values(layer, path.parent))
     return layers
 
 
@@ -76,21 +75,7 @@ def override_layer(overrides: Mapping[str, Any], folder: Path = Path()) -> Layer
             node = node[key]
         both_mappings = isinstance(value, dict) and isinstance(node.get(last), dict)
         node[last] = node[last] | value if both_mappings else value
-    return _anchor(layer, folder)
-
-
-def _anchor(value: Any, folder: Path, key: str = "") -> Any:
-    """Make paths absolute while it is still known which file they are relative to."""
-    if isinstance(value, dict):
-        if fnmatchcase(key, "phases.*.losses.*.py:*") and "type" not in value:
-            value = {"type": key.partition(".losses.")[2]} | value
-        return {name: _anchor(item, folder, f"{key}.{name}" if key else name) for name, item in value.items()}
-    if key in PATH_KEYS and isinstance(value, str | os.PathLike):
-        return absolute_path(value, folder)
-    if isinstance(value, str) and ".py:" in value and any(fnmatchcase(key, pattern) for pattern in PLUGIN_KEYS):
-        path, _, name = value.rpartition(":")
-        return f"{absolute_path(path, folder)}:{name}"
-    return value
+    return resolve_values(layer, folder)
 
 
 def flatten_layers(layers: list[Layer]) -> Layer:
@@ -141,8 +126,9 @@ def _alternatives(inherited: Layer, path: tuple[str, ...], key: str, value: Any)
         return ("whiten_stages", "whiten_pool") if (path, key) == (("student",), "whiten") else ()
     if len(path) == 2 and path[0] == "phases":
         return {"steps": ("epochs", "epoch_images"), "epochs": ("steps",)}.get(key, ())
-    if (path, key) == (("data",), "root") and inherited.get("layout") == "demo":
-        return ("layout",)
+    if path == ("data",) and key in ("root", "dataset"):
+        stays = inherited.get("layout") == "copies" or (key == "root" and inherited.get("layout") != "demo")
+        return ("root", "dataset") if stays else ("root", "dataset", "layout")
     if path not in (("teacher",), ("student",)):
         return ()
     if key == "weights" and not os.path.isfile(str(value)):
@@ -158,14 +144,24 @@ def _merge(inherited: Layer, layer: Layer, path: tuple[str, ...]) -> Layer:
             merged.pop(key, None)
         elif isinstance(value, dict):
             old = section(merged, key)
-            if path[-1:] == ("losses",) and value.get("type", old.get("type", key)) != old.get("type", key):
-                old = {}  # another loss under the same name has other options
+            if _is_another_plugin(path, key, value, old):
+                old = {}
+            elif key == "pool" and isinstance(merged.get(key), str):
+                old = {"type": merged[key]}
             merged[key] = _merge(old, value, (*path, key))
         else:
             merged[key] = value
     if path[-1:] == ("steps",) and merged.keys() <= layer.keys():  # a layer that names every step sets their order
         return {key: merged[key] for key in layer if key in merged}
     return merged
+
+
+def _is_another_plugin(path: tuple[str, ...], key: str, entry: Layer, old: Layer) -> bool:
+    """It has other options, though it has the same name. The built-in view steps share many of theirs."""
+    if not path or not (path[-1] in PLUGIN_LISTS or key == "pool"):
+        return False
+    before = old.get("type", key)
+    return entry.get("type", before) != before and (path[-1] != "steps" or ":" in str(entry["type"]))
 
 
 def _place_phases(recipe: Layer) -> None:
@@ -184,6 +180,8 @@ def _place_phases(recipe: Layer) -> None:
         recipe["phases"] = {name: phases[name] for name in order}
 
 
-def recipe_name(source: PathLike) -> str:
-    """A shipped recipe's name, or a file's without its folder and suffix."""
+def recipe_name(source: RecipeLike) -> str:
+    """A shipped recipe's name, or a file's without its folder and suffix. A dict goes by what it extends."""
+    if isinstance(source, Mapping):
+        return recipe_name(source.get("extends") or "recipe")
     return Path(source).stem if Path(source).is_file() else str(source)

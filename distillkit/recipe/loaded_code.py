@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 from itertools import pairwise
+from traceback import walk_tb
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -46,16 +47,24 @@ def running(things: Iterable[object]) -> Iterator[None]:
                 _before_running[now] = earlier
 
 
+def passed_through_users_code(error: BaseException) -> bool:
+    """Such an error keeps its traceback."""
+    return any(_is_users_module(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__))
+
+
 def _is_users(thing: object) -> bool:
-    name = getattr(thing, "__module__", None) or "builtins"
-    if name.partition(".")[0] in ("distillkit", "torch", *sys.builtin_module_names):
+    return _is_users_module(getattr(thing, "__module__", None))
+
+
+def _is_users_module(name: str | None) -> bool:
+    if not name or name.partition(".")[0] in ("distillkit", "torch", *sys.builtin_module_names):
         return False
     file = str(getattr(sys.modules.get(name), "__file__", ""))
     return name == "__main__" or not (file.startswith(LIBRARY_FOLDERS) or "-packages" in file)
 
 
 def _describe(thing: Any, seen: set[int], values: bool) -> Iterator[object]:
-    """`values` says whether data counts. It does in `__main__`; a module's is covered by the digest of its file."""
+    """`values` says whether data counts. A file's digest covers a module's, but not a notebook's or a closure's."""
     if isinstance(thing, PLAIN):
         if values:
             yield repr(thing)
@@ -65,7 +74,7 @@ def _describe(thing: Any, seen: set[int], values: bool) -> Iterator[object]:
             seen.add(id(thing))
             parts = _class_parts(thing) if isinstance(thing, type) else _function_parts(thing)
             for part in parts:
-                yield from _describe(part, seen, thing.__module__ == "__main__")
+                yield from _describe(part, seen, thing.__module__ == "__main__" or "<locals>" in thing.__qualname__)
     elif isinstance(thing, CodeType):
         yield thing.co_code.hex(), thing.co_names
         for constant in thing.co_consts:

@@ -1,24 +1,52 @@
-"""Finding users' code by `file.py:Name` or `package.module:Name`."""
+"""Finding users' code by `file.py:Name` or `package.module:Name`, and objects that Python programs give."""
 
 import ast
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain, count
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from distillkit.errors import DistillkitError, did_you_mean
 from distillkit.files import PathLike, digest, file_digest
 
-Trusted = PathLike | Iterable[PathLike]  # the files or modules that the user lets stored data run
+Trusted = PathLike | type | Iterable[PathLike | type]  # the files, modules or classes that stored data may run
+
+# What this process was given in place of a name. A data set can be large, so the table does not keep it alive.
+_given: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_given_lists: dict[str, Any] = {}  # which cannot be held weakly
+_numbers = count(1)
+
+
+def reference_to(thing: Any) -> str:
+    """`module:Name` where importing that gives it. Otherwise it is numbered, and holds in this process only."""
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    reference = f"{named.__module__}:{named.__name__}"
+    table: Any = _given if type(thing).__weakrefoffset__ else _given_lists
+    if getattr(sys.modules.get(named.__module__), named.__name__, None) is not thing:
+        earlier = (known for known, other in table.items() if other is thing and "#" in known)
+        reference = next(earlier, None) or f"{reference}#{next(_numbers)}"
+    table[reference] = thing
+    return reference
+
+
+def without_folder(reference: str) -> str:
+    return re.sub(r"(?s)\A.*[/\\](?=[^/\\]+\.py:\w+\Z)", "", reference)
 
 
 def import_object(reference: str) -> Any:
     """Errors raised by the user's own code pass through with their traceback."""
     place, _, name = reference.rpartition(":")
+    if "#" in name:
+        if (thing := _given.get(reference, _given_lists.get(reference))) is None:
+            raise DistillkitError(f"{reference} is an object that was given from Python; give it again")
+        return thing
     module = _import(place)
     if not hasattr(module, name):
         raise DistillkitError(f"{place} has no {name!r}{did_you_mean(name, vars(module))}")
@@ -27,30 +55,38 @@ def import_object(reference: str) -> Any:
 
 def trusted_places(trust_code: Trusted) -> tuple[str, ...]:
     """Absolute paths and module names."""
-    given = [trust_code] if isinstance(trust_code, str | os.PathLike) else trust_code
-    places = tuple(os.path.abspath(place) if str(place).endswith(".py") else str(place) for place in given)
+    given = list([trust_code] if isinstance(trust_code, str | os.PathLike | type) else trust_code)
+    for cls in filter(callable, given):
+        reference_to(cls)  # what was given is trusted
+    names = (str(place) for place in given if not callable(place))
+    places = tuple(os.path.abspath(place) if place.endswith(".py") else place for place in names)
     for place in places:
         if place.endswith(".py") and not os.path.isfile(place):
             raise DistillkitError(f"{place} does not exist")
     return places
 
 
-def find_trusted(reference: str, code_digest: str | None, trusted: Sequence[str], source: object) -> str:
-    """The reference, in code that the user named, of the function that stored data names.
+def find_trusted(
+    reference: str, trusted: Sequence[str], source: object, code_digest: str | None = None, pinned: bool = False
+) -> str:
+    """The reference, in code that the user named or gave, of the function or class that stored data names.
 
     The stored place is never imported. It only picks among the user's, so the code may have moved.
+    `pinned` code must be as it was.
     """
     stored, _, name = reference.rpartition(":")
+    name = name.partition("#")[0]
     places = [stored if _is_file_of(stored, place) else place for place in trusted]
     file_name = stored.replace("\\", "/").rpartition("/")[2]
     named = [place for place in places if os.path.basename(place) == file_name]
-    for place in named or places:
-        module = _import(place)
-        function = getattr(module, name, None)
+    given = [known for known, thing in reversed(list(_given.items())) if getattr(thing, "__name__", None) == name]
+    offered = (f"{place}:{name}" for place in named or places if hasattr(_import(place), name))
+    for candidate in chain([reference] if reference in given else [], offered, given):
+        thing = import_object(candidate)
         # A notebook has no file to have a digest.
-        is_same = source_digest(function) == code_digest if code_digest else inspect.getmodule(function) is module
-        if callable(function) and is_same:
-            return f"{place}:{name}"
+        is_same = source_digest(thing) == code_digest if code_digest else _is_defined_in(thing, candidate)
+        if callable(thing) and (is_same or not pinned):
+            return candidate
     if named:
         raise DistillkitError(f"{named[0]} has changed since {source} was saved, so its embeddings could differ")
     hint = stored if os.path.exists(stored) else file_name
@@ -58,6 +94,10 @@ def find_trusted(reference: str, code_digest: str | None, trusted: Sequence[str]
         f"{source} needs the code {reference}, and stored data runs no code by itself. "
         f"If you trust that code, pass --trust-code {hint} (in Python, trust_code=)"
     )
+
+
+def _is_defined_in(thing: object, reference: str) -> bool:
+    return reference in _given or inspect.getmodule(thing) is _import(reference.rpartition(":")[0])
 
 
 def _is_file_of(module: str, place: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a recipe may say. Losses and view steps check their own options."""
+"""What a recipe may say. Plugins check their own options."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -9,7 +9,6 @@ from pydantic import model_validator as validator
 
 DEVICES = r"^(auto|cpu|cuda(:\d+)?)$"
 Role = Literal["teacher", "student"]
-Pool = Literal["gem", "avg", "max", "native"]
 Options = dict[str, Any]
 FilePath = Annotated[Path, Field(strict=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -22,6 +21,7 @@ class Strict(BaseModel):
 class Data(Strict):
     layout: Literal["folders", "manifest", "copies", "cub", "cars196", "sop", "inshop", "demo"] = "folders"
     root: FilePath | None = None
+    dataset: str | dict[str, str] | None = None
     labelled: bool = True
     split_seed: int = 0
     test_fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
@@ -32,9 +32,11 @@ class Data(Strict):
 
     @validator(mode="after")
     def _has_root(self) -> Self:
+        if self.dataset and (self.root or self.layout not in ("folders", "copies")):
+            raise ValueError("a dataset takes the place of data.root, and of any layout but copies")
         if self.root and self.layout == "demo":
             raise ValueError("the demo layout brings its own images; name another layout for data.root")
-        if self.root is None and self.layout != "demo":
+        if self.root is None and self.layout != "demo" and not self.dataset:
             raise ValueError("say where the images are, as in data.root=/path/to/photos")
         return self
 
@@ -44,7 +46,7 @@ class Network(Strict):
     weights: FilePath | None = None
     pretrained: bool = True
     size: Annotated[int, Field(ge=16, le=4096)] | None = None
-    pool: Pool | None = None
+    pool: str | Options | None = None
     dim: PositiveInt | Literal["native"] | None = None
     normalize: bool | None = None
 
@@ -52,7 +54,13 @@ class Network(Strict):
     def is_saved_model(self) -> bool:
         return self.weights is not None and not self.weights.is_file()
 
+    @property
+    def pool_entry(self) -> Options:
+        return {"type": self.pool} if isinstance(self.pool, str) else self.pool or {}
+
     def _check_source(self) -> None:
+        if isinstance(self.pool, dict) and "type" not in self.pool:
+            raise ValueError("pool needs a type, as in pool: {type: gem}")
         if self.weights and not self.weights.exists():
             raise ValueError(f"the weights {self.weights} do not exist")
         if self.is_saved_model and (self.backbone or self.pool or self.dim):
@@ -81,13 +89,24 @@ class Student(Network):
     whiten: PositiveInt | None = None
     whiten_stages: list[Literal[1, 2, 3]] = []
     whiten_pool: Literal["gem"] | None = None
+    postprocess: dict[str, Options] = {}
     background: NonNegativeInt = 0
+
+    @property
+    def postprocessors(self) -> dict[str, Options]:
+        """With the two that have keys of their own."""
+        whiten = {"dim": self.whiten, "stages": self.whiten_stages, "pool": self.whiten_pool}
+        first = {"whiten": whiten} if self.whiten else {}
+        last = {"background": {"images": self.background}} if self.background else {}
+        return first | self.postprocess | last
 
     @validator(mode="after")
     def _has_source(self) -> Self:
         self._check_source()
         if self.init and (self.backbone or self.weights):
             raise ValueError("`init: teacher` and a backbone or weights of its own are alternatives")
+        if twice := [name for name in ("whiten", "background") if getattr(self, name) and name in self.postprocess]:
+            raise ValueError(f"{twice[0]} is set twice, also under postprocess")
         if not self.whiten and (self.whiten_stages or self.whiten_pool):
             raise ValueError("whiten_stages and whiten_pool do nothing without whiten; set it, or remove them")
         if not self.backbone and not self.is_saved_model:
@@ -121,6 +140,7 @@ class Phase(Strict):
     table_lr: NonNegativeFloat = 1.0
     reuse: PositiveInt = 1
     validations: NonNegativeInt = 0
+    callbacks: dict[str, Options] = {}
 
     @validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -144,6 +164,7 @@ class Runtime(Strict):
     workers: NonNegativeInt | None = None
     checkpoint_seconds: NonNegativeFloat = 300
     log_every: PositiveInt = 10
+    log_to: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     cache_gb: NonNegativeFloat = 20
 
 

@@ -112,7 +112,7 @@ def check_options(cls: Any, options: dict[str, Any], key: str) -> dict[str, Any]
 
 
 def construct(cls: Callable[..., T], options: dict[str, Any], key: str) -> T:
-    """Build a loss or a view step from recipe options, checked against its signature."""
+    """Build a plugin from recipe options, checked against its signature."""
     checked = check_options(cls, options, key)
     try:
         return cls(**checked)

@@ -12,6 +12,7 @@ from distillkit.report.page import Panel, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
 from distillkit.report.runs import phase_curves, read_log
 from distillkit.report.tables import METRIC_TITLES, Table, judged_setting, percent, query_cost, to_csv
+from distillkit.results import Comparison, Metrics
 
 FILES = ("results.json", "results.md", "results.csv", "report.html")
 MIN_GAP = 0.02  # a share of less than two points says nothing
@@ -19,19 +20,19 @@ MIN_GAP = 0.02  # a share of less than two points says nothing
 
 @dataclass
 class RowResults:
-    metrics: dict[int, dict[str, Any]] = field(default_factory=dict)  # by seed
+    metrics: dict[int, Metrics] = field(default_factory=dict)  # by seed
     folders: dict[int, Path] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
 
 
-def summarise(results: dict[str, RowResults], setting: str | None) -> dict[str, Any]:
+def summarise(results: dict[str, RowResults], setting: str | None) -> Comparison:
     rows: list[dict[str, Any]] = [
         {"name": name, "errors": row.errors} | _describe(row, setting) for name, row in results.items()
     ]
     scored = [row for row in rows if "scores" in row]
     # Agreement measures a row against its own teacher, and a teacher alone agrees with itself.
     alike = [row for row in scored if _shares_teacher(results[row["name"]], results[scored[0]["name"]])]
-    run = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
+    run: Any = next((metrics for row in results.values() for metrics in row.metrics.values()), {})
     comparable = [row for row in alike if row["setting"] != "teacher" or "agreement_with" not in run]
     baseline = rows[0]["scores"] if rows[0] in comparable else {}
     for row in (row for row in rows[1:] if "scores" in row):
@@ -88,7 +89,7 @@ def _describe(row: RowResults, setting: str | None) -> dict[str, Any]:
     assert setting
     scores = {seed: run["retrieval"][setting][metric] for seed, run in row.metrics.items()}
     means = {name: _mean([run["retrieval"][name] for run in runs]) for name in shared}
-    costs = [query_cost(run, "student" if setting == "untrained" else setting) or {} for run in runs]
+    costs: list[Any] = [query_cost(run, "student" if setting == "untrained" else setting) or {} for run in runs]
     phases = {
         name: fmean(r["phases"][name]["seconds"] + r["phases"][name]["cached_seconds"] for r in runs)
         for name in runs[0]["phases"]
@@ -116,11 +117,11 @@ def _mean(values: list[Any]) -> Any:
     )
 
 
-def _second_metric(summary: dict[str, Any]) -> str | None:
-    return {"map": "recall_at_1", "micro_ap": "top1"}.get(summary["metric"])
+def _second_metric(summary: Comparison) -> str | None:
+    return {"map": "recall_at_1", "micro_ap": "top1"}.get(summary["metric"] or "")
 
 
-def comparison_table(summary: dict[str, Any]) -> Table:
+def comparison_table(summary: Comparison) -> Table:
     second, rows = _second_metric(summary), []
     for row in summary["rows"]:
         if "mean" not in row:
@@ -183,7 +184,7 @@ def _gap_note(gap: dict[str, Any]) -> str:
     )
 
 
-def comparison_files(title: str, summary: dict[str, Any], logs: dict[str, Path], panels: list[Panel]) -> dict[str, str]:
+def comparison_files(title: str, summary: Comparison, logs: dict[str, Path], panels: list[Panel]) -> dict[str, str]:
     """The text of each of `FILES`."""
     table, scored = comparison_table(summary), [row for row in summary["rows"] if "mean" in row]
     by_phase: dict[str, Curves] = {}
@@ -192,7 +193,9 @@ def comparison_files(title: str, summary: dict[str, Any], logs: dict[str, Path],
             by_phase.setdefault(phase, {})[name] = curves["loss"]
     points = [(row["name"], row["gflops"], row["mean"], row["std"] or 0) for row in scored]
     plots = {
-        "Score against query cost": [score_against_cost(points, METRIC_TITLES[summary["metric"]])] if points else [],
+        "Score against query cost": [score_against_cost(points, METRIC_TITLES[summary["metric"] or ""])]
+        if points
+        else [],
         "Total loss, first seed": [loss_curves(phase, curves) for phase, curves in by_phase.items()],
     }
     return {

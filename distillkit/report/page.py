@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from distillkit.data.images import load_image
+from distillkit.data.source import ImageSource
 from distillkit.errors import UnreadableImage
 from distillkit.report.tables import Table
 
@@ -48,12 +49,12 @@ def picture_uri(picture: Image.Image) -> str:
     return data_uri("jpeg", file.getvalue())
 
 
-def file_tile(path: str, caption: str, mark: str = "") -> Tile:
+def image_tile(source: ImageSource, caption: str, mark: str = "") -> Tile:
     try:
-        picture = load_image(path, THUMBNAIL)
+        picture = load_image(source, THUMBNAIL)
     except UnreadableImage:
         picture, caption = Image.new("RGB", (1, 1), "lightgrey"), f"(no image) {caption}"
-    return Tile(picture_uri(picture), caption, Path(path).name, mark)
+    return Tile(picture_uri(picture), caption, Path(source.key).name, mark)
 
 
 def render_page(

@@ -8,8 +8,9 @@ from typing import Any
 from distillkit.report.page import Panel, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
 from distillkit.report.tables import METRIC_TITLES, edits_table, query_cost, run_table
+from distillkit.results import Metrics
 
-NOT_TERMS = ("phase", "step", "seconds", "grad_norm", "resumed_at")
+NOT_TERMS = ("phase", "step", "seconds", "grad_norm", "resumed_at", "validation")
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -32,7 +33,7 @@ def phase_curves(log: list[dict[str, Any]]) -> dict[str, Curves]:
     return {phase: dict(curves) for phase, curves in phases.items()}
 
 
-def run_report(title: str, metrics: dict[str, Any], log: list[dict[str, Any]], panels: list[Panel], recipe: str) -> str:
+def run_report(title: str, metrics: Metrics, log: list[dict[str, Any]], panels: list[Panel], recipe: str) -> str:
     headline = metrics["headline"]
     points = [
         (setting, cost["gflops"], scores[headline], 0.0)

@@ -13,6 +13,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from distillkit.console import printable
+from distillkit.results import Cost, Metrics
 
 METRIC_TITLES = {
     "map": "mAP",
@@ -79,11 +80,11 @@ def judged_setting(settings: Container[str]) -> str:
     return next(name for name in ("asymmetric", "student", "teacher") if name in settings)
 
 
-def query_cost(metrics: dict[str, Any], setting: str) -> dict[str, float] | None:
+def query_cost(metrics: Metrics, setting: str) -> Cost | None:
     return metrics["cost"].get(QUERY_MODELS.get(setting, setting))
 
 
-def run_table(metrics: dict[str, Any]) -> Table:
+def run_table(metrics: Metrics) -> Table:
     retrieval, data = metrics["retrieval"], metrics["data"]
     names = [name for name in METRIC_TITLES if name in next(iter(retrieval.values()))]
     rows = []
@@ -108,7 +109,7 @@ def run_table(metrics: dict[str, Any]) -> Table:
     return Table(["setting", *(METRIC_TITLES[name] for name in names), "query px", "GFLOPs", "ms"], rows, notes)
 
 
-def edits_table(metrics: dict[str, Any]) -> Table | None:
+def edits_table(metrics: Metrics) -> Table | None:
     by_setting = {
         name: scores["top1_by_edit"] for name, scores in metrics["retrieval"].items() if "top1_by_edit" in scores
     }

@@ -9,32 +9,35 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image
 
 from distillkit.console import log, progress
 from distillkit.data.images import ImageLike
 from distillkit.data.inspection import stamp_of
 from distillkit.data.listing import find_images
 from distillkit.errors import DistillkitError, some
-from distillkit.evaluation.neighbours import ROWS_AT_ONCE, pair_scores
+from distillkit.evaluation.ranking import NO_MATCH, rank
 from distillkit.files import PathLike, file_digest
 from distillkit.ledger import claim_folder
 from distillkit.models.base import Model, one_or_many, readable_in
 from distillkit.models.loading import load_model
 from distillkit.models.spec import ModelSpec
 from distillkit.recipe.plugins import Trusted, trusted_places
+from distillkit.results import Match, SearchResult, Threshold
 from distillkit.search.embeddings import embed_files
 from distillkit.search.layout import MARKER, has_intact_copy, model_identity, read_description, recognise_index
-from distillkit.search.store import CHUNK, Store
+from distillkit.search.store import Store
 
-Match = dict[str, Any]  # path, score
 DUPLICATE_NEIGHBOURS = 16
 
 
 class Index:
-    """An open index, with the model that embeds its queries: its own, unless another of its space is named.
+    """An open index. It follows updates, and an index that replaces it.
 
-    It follows updates, and an index that replaces it. `trust_code` names the file of a model that came from a function.
+    Args:
+        path: The index folder.
+        model: The model that embeds the queries, which must be of the index's space. By default the index's own.
+        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
+        trust_code: The files, modules or classes that the model may run.
     """
 
     def __init__(
@@ -88,7 +91,7 @@ class Index:
         if self._opened:
             self._store.close()
         self._store: Store = store
-        self._structure: tuple[str, Any] = "", None
+        self._gallery: Any = None
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -99,7 +102,7 @@ class Index:
 
     def close(self) -> None:
         self._store.close()
-        self._structure = "", None
+        self._gallery = None
 
     def __enter__(self) -> Self:
         return self
@@ -111,11 +114,21 @@ class Index:
         with self._reading():
             return self._store.count()
 
-    def search(self, images: ImageLike | Iterable[ImageLike], k: int = 5) -> list[dict[str, Any]]:
-        """For each file, image in a folder, or PIL image: `query`, `status` and `matches`, the best first."""
+    def search(self, images: ImageLike | Iterable[ImageLike], k: int = 5) -> list[SearchResult]:
+        """Find the nearest indexed images.
+
+        Args:
+            images: Files, folders, PIL images, or the bytes of image files.
+            k: The most matches for a query.
+
+        Returns:
+            A result for each image, with its matches above any calibrated threshold, the best first.
+        """
         given: list[Any] = one_or_many(images)
-        queries = [query for one in given for query in ([one] if isinstance(one, Image.Image) else find_images(one))]
-        results: list[dict[str, Any]] = [
+        queries = [
+            query for one in given for query in (find_images(one) if isinstance(one, str | os.PathLike) else [one])
+        ]
+        results: list[Any] = [
             {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
             for query in queries
         ]
@@ -132,7 +145,7 @@ class Index:
                 return results
         return self.search(queries, k)  # another model's index has just replaced this one
 
-    def _caveats(self, threshold: dict[str, Any] | None) -> dict[str, Any]:
+    def _caveats(self, threshold: Threshold | None) -> dict[str, Any]:
         """What a reader of any result must know."""
         caveats: dict[str, Any] = {}
         if not threshold:
@@ -147,7 +160,7 @@ class Index:
         return caveats
 
     def search_embeddings(self, vectors: np.ndarray, k: int = 5) -> list[list[Match]]:
-        """The k best matches of each row, whatever their score."""
+        """For each row of the (n, dim) `vectors`, the `k` best matches, whatever their score."""
         with self._reading():
             if self._store.description.space != self._first_space:
                 raise DistillkitError(f"{self._folder} now holds the index of another space; open it again")
@@ -157,43 +170,31 @@ class Index:
         vectors = np.ascontiguousarray(vectors, np.float32)
         if vectors.ndim != 2 or vectors.shape[1] != self._store.dim or k < 1 or not np.isfinite(vectors).all():
             raise DistillkitError(f"search needs k >= 1 and finite vectors of shape (n, {self._store.dim})")
-        return list(self._matches(vectors, k))
+        return self._matches(vectors, k)
 
-    def _matches(self, vectors: np.ndarray, k: int) -> Iterator[list[Match]]:
-        # Imported here, because faiss must load after torch.
-        from distillkit.search.structure import candidate_count, find_candidates, read_structure
+    def _matches(self, vectors: np.ndarray, k: int) -> list[list[Match]]:
+        from distillkit.search.structure import StoredGallery  # faiss must load after torch
 
         if not (state := self._store.get("structure")):
             raise self._store.unfinished()
-        if self._structure[0] != state["file"]:  # it may have been updated since the last search
-            self._structure = state["file"], read_structure(self._store, mapped=True)
-        structure = self._structure[1]
-        at_once = max(1, min(ROWS_AT_ONCE, CHUNK // candidate_count(structure, k)))
-        for start in range(0, len(vectors), at_once):
-            queries = vectors[start : start + at_once]
-            yield from self._ranked(queries, find_candidates(structure, queries, k), k)
+        if not len(vectors):
+            return []
+        if not self._gallery or self._gallery.file != state["file"]:  # it may have been updated since the last search
+            self._gallery = StoredGallery(self._store)
+        scores, ids = rank(vectors, self._gallery, k, self.model.background)
+        found = np.unique(ids[ids != NO_MATCH]).tolist()
+        paths = dict(zip(found, self._store.paths(found)))
+        return [
+            [{"path": paths[number], "score": score} for number, score in zip(*row) if number != NO_MATCH]
+            for row in zip(ids.tolist(), scores.tolist())
+        ]
 
-    def _ranked(self, queries: np.ndarray, candidates: np.ndarray, k: int) -> Iterator[list[Match]]:
-        """Scores the candidates by their exact vectors."""
-        found = candidates >= 0
-        ids = np.unique(candidates[found])
-        if not len(ids):
-            yield from ([] for _ in queries)
-            return
-        paths, exact = self._store.look_up(ids)
-        places = ids.searchsorted(np.where(found, candidates, candidates[:, :1]))  # a gap repeats its row's first
-        scores = pair_scores(queries, exact[places], self._store.description.normalize, self.model.background)
-        orders = np.argsort(np.where(found, -scores, np.inf), kind="stable")[:, :k]
-        places, scores = (np.take_along_axis(values, orders, 1) for values in (places, scores))
-        for count, row_places, row_scores in zip(found.sum(1), places.tolist(), scores.tolist()):
-            yield [{"path": paths[place], "score": score} for place, score in zip(row_places[:count], row_scores)]
-
-    def threshold(self) -> dict[str, Any] | None:
+    def threshold(self) -> Threshold | None:
         """The calibration for this query model. It is `stale` once images were added: more of them match by chance."""
         with self._reading():
             return self._threshold()
 
-    def _threshold(self) -> dict[str, Any] | None:
+    def _threshold(self) -> Threshold | None:
         thresholds, last_id = self._store.get("thresholds"), self._store.last_id()
         if not thresholds:
             return None
@@ -205,8 +206,16 @@ class Index:
             log.warning("the no-source threshold is stale, since the index has grown; run `distillkit calibrate` again")
         return threshold | {"stale": stale}
 
-    def calibrate(self, images: PathLike | Iterable[PathLike], false_match_rate: float = 0.01) -> dict[str, Any]:
-        """Set the threshold that, in expectation, at most this share of such sourceless images pass."""
+    def calibrate(self, images: PathLike | Iterable[PathLike], false_match_rate: float = 0.01) -> Threshold:
+        """Set the score below which `search` answers `no_source`.
+
+        Args:
+            images: Files and folders of images that are like the queries, and have no source in the index.
+            false_match_rate: The share of such images that, in expectation, still match.
+
+        Returns:
+            The threshold, which is stored for this query model.
+        """
         if not 0 < false_match_rate < 1:
             raise DistillkitError(f"the false-match rate must lie between 0 and 1, not {false_match_rate}")
         paths, vectors = embed_files(model := self._follow(), find_images(images))
@@ -225,13 +234,13 @@ class Index:
             best = sorted(matches[0]["score"] for matches in self._matches(vectors, 1) if matches)
             if len(best) < passing:
                 raise DistillkitError("the index is empty")
-            threshold = {"score": best[-passing], "false_match_rate": false_match_rate, "images": len(paths)}
-            stored = {self._model_identity: threshold | {"last_id": self._store.last_id()}}
+            threshold: Threshold = {"score": best[-passing], "false_match_rate": false_match_rate, "images": len(paths)}
+            stored = {self._model_identity: {**threshold, "last_id": self._store.last_id()}}
             self._store.set("thresholds", (self._store.get("thresholds") or {}) | stored)
         return threshold
 
     def duplicates(self, threshold: float | None = None) -> list[list[str]]:
-        """Groups of entries that are linked by scores above the threshold, the largest group first."""
+        """Groups of paths that are linked by scores above `threshold`, or the calibrated one; the largest first."""
         from scipy.cluster.hierarchy import DisjointSet
 
         if threshold is None:
@@ -243,7 +252,7 @@ class Index:
         groups = DisjointSet()
         with self._reading(), progress("comparing", self._store.count()) as advance:
             for ids, vectors in self._store.chunks():
-                for path, matches in zip(self._store.look_up(ids)[0], self._matches(vectors, DUPLICATE_NEIGHBOURS)):
+                for path, matches in zip(self._store.paths(ids), self._matches(vectors, DUPLICATE_NEIGHBOURS)):
                     for other in (m["path"] for m in matches if m["score"] > threshold and m["path"] != path):
                         groups.add(path)
                         groups.add(other)

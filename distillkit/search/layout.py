@@ -41,8 +41,8 @@ def model_identity(model: Path) -> str:
         return file_digest(model)
     spec = ModelSpec.of_folder(model)
     # Indexes store this, so the keys that model format 3 added count only where they are used.
-    preprocessing, unused = spec.preprocessing.model_dump(), (("aspect", 1), ("fit", "crop"))
-    preprocessing = {key: value for key, value in preprocessing.items() if (key, value) not in unused}
+    unused = ("aspect", 1), ("fit", "crop")
+    preprocessing = {key: value for key, value in spec.preprocessing.rule.items() if (key, value) not in unused}
     return digest(spec.space, preprocessing, file_digest(model / WEIGHTS))
 
 

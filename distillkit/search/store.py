@@ -119,16 +119,22 @@ class Store:
         rows = ((os.fsencode(path), *rest, number) for number, (path, *rest) in entries.items())
         self._db.executemany("UPDATE entries SET path = ?, stamp = ?, digest = ?, imported = ? WHERE id = ?", rows)
 
-    def look_up(self, ids: np.ndarray | list[int]) -> tuple[list[str], np.ndarray]:
-        # CROSS JOIN keeps the order of the ids.
-        query = (
-            "SELECT entries.path, vector FROM json_each(?) AS wanted "
-            "CROSS JOIN entries ON entries.id = wanted.value CROSS JOIN vectors ON vectors.id = wanted.value"
-        )
-        rows = self._db.execute(query, (json.dumps(np.asarray(ids).tolist()),)).fetchall()
-        if len(rows) != len(ids) or not all(path and b"\0" not in path for path, _ in rows):
+    def paths(self, ids: np.ndarray | list[int]) -> list[str]:
+        paths = self._look_up("entries", "path", ids)
+        if not all(path and b"\0" not in path for path in paths):
             raise self.damaged()
-        return [os.fsdecode(path) for path, _ in rows], self._matrix(vector for _, vector in rows)
+        return [os.fsdecode(path) for path in paths]
+
+    def vectors(self, ids: np.ndarray | list[int]) -> np.ndarray:
+        return self._matrix(self._look_up("vectors", "vector", ids))
+
+    def _look_up(self, table: str, column: str, ids: np.ndarray | list[int]) -> list[bytes]:
+        # CROSS JOIN keeps the order of the ids.
+        query = f"SELECT {table}.{column} FROM json_each(?) AS wanted CROSS JOIN {table} ON {table}.id = wanted.value"
+        rows = self._db.execute(query, (json.dumps(np.asarray(ids).tolist()),)).fetchall()
+        if len(rows) != len(ids):
+            raise self.damaged()
+        return [value for (value,) in rows]
 
     def ids(self) -> np.ndarray:
         return np.array([number for (number,) in self._db.execute("SELECT id FROM entries ORDER BY id")], np.int64)

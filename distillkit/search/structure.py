@@ -27,9 +27,16 @@ def _is_exact(index: Any) -> bool:
     return isinstance(index, faiss.IndexIDMap) and isinstance(faiss.downcast_index(index.index), faiss.IndexFlat)
 
 
-def candidate_count(index: Any, k: int) -> int:
-    """More than the k wanted: compressed codes order them only roughly, and imported vectors are only nearly unit."""
-    return max(1, min(2 * k + (5 if _is_exact(index) else 50), index.ntotal))
+class StoredGallery:
+    """An index as `rank` searches it."""
+
+    def __init__(self, store: Store) -> None:
+        self.unit, self.vectors = store.description.normalize, store.vectors
+        self.file = store.get("structure")["file"]
+        self._index = read_structure(store, mapped=True)
+
+    def candidates(self, queries: np.ndarray, k: int) -> np.ndarray:
+        return find_candidates(self._index, queries, k)
 
 
 def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:
@@ -37,9 +44,11 @@ def find_candidates(index: Any, queries: np.ndarray, k: int) -> np.ndarray:
     import_faiss()  # for this thread
     if isinstance(index, faiss.IndexIVFFastScan):
         index.implem = LISTS_OVER_THREADS if len(queries) == 1 else 0
+    # More than the k wanted: compressed codes order them only roughly, and imported vectors are only nearly unit.
+    count = max(1, min(2 * k + (5 if _is_exact(index) else 50), index.ntotal))
     at_once = len(queries) if _is_exact(index) else SCANS_AT_ONCE  # many exact queries make one matrix product
     parts = np.split(queries, range(at_once, len(queries), at_once))
-    return np.concatenate([index.search(part, candidate_count(index, k))[1] for part in parts])
+    return np.concatenate([index.search(part, count)[1] for part in parts])
 
 
 def _choices(factory: str, dim: int, count: int) -> list[str]:
@@ -128,14 +137,13 @@ def _build(store: Store, factory: str, count: int) -> tuple[Any, float]:
     if not index.is_trained:
         if lists:
             lists.cp.min_points_per_centroid = 1  # silences advice that the recall measured below makes moot
+        wanted = max(MIN_TRAINING, TRAINING_PER_LIST * (lists.nlist if lists else 0))
         try:
-            index.train(
-                store.look_up(np.sort(ids[: max(MIN_TRAINING, TRAINING_PER_LIST * (lists.nlist if lists else 0))]))[1]
-            )
+            index.train(store.vectors(np.sort(ids[:wanted])))
         except RuntimeError as error:
             reason = first_line(error).rpartition("failed: ")[2]
             raise DistillkitError(f"faiss cannot train {factory!r} on {count} images: {reason}") from error
-    queries = store.look_up(ids[-RECALL_QUERIES:])[1]
+    queries = store.vectors(ids[-RECALL_QUERIES:])
     exact = faiss.ResultHeap(len(queries), 11)
     for chunk_ids, vectors in store.chunks():
         index.add_with_ids(vectors, chunk_ids)

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from distillkit.models.base import Model
 from distillkit.models.loading import load_model
 from distillkit.models.spec import ModelSpec
 from distillkit.recipe.plugins import Trusted
+from distillkit.results import IndexChanges
 from distillkit.search import layout
 from distillkit.search.changes import Changes
 from distillkit.search.embeddings import embed_files
@@ -37,8 +37,22 @@ def index(
     device: str = "auto",
     overwrite: bool = False,
     trust_code: Trusted = (),
-) -> dict[str, Any]:
-    """`images` are files, folders, or .npz files of embeddings that the model made. Returns what changed."""
+) -> IndexChanges:
+    """Create an index, or bring it up to date.
+
+    Args:
+        model: The gallery model: a model folder, or an exported ONNX file.
+        images: Files, folders, or .npz files of embeddings that the model made.
+        out: The index folder.
+        factory: A faiss factory string, or `auto` to choose by size. By default the index keeps its own.
+        prune: Whether over a tenth of a folder's entries may be dropped.
+        device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
+        overwrite: Whether an index in that folder is replaced, not updated.
+        trust_code: The files, modules or classes that the model may run.
+
+    Returns:
+        The number of entries, and counts of what changed.
+    """
     folder, sources = Path(out), [os.path.abspath(source) for source in as_list(images)]
     archives = [source for source in sources if source.lower().endswith(".npz")]
     places = [source for source in sources if source not in archives]
@@ -63,7 +77,7 @@ def index(
                 changes = Changes(
                     known, files, imported, [place for place in places if not os.path.isfile(place)], prune
                 )
-                added, counts = _new_rows(changes, galleries, loaded, store)
+                added, unreadable, unverified = _new_rows(changes, galleries, loaded, store)
                 if not known and not added:
                     raise DistillkitError("none of the images could be read")
                 if published and not anew and published.format < INDEX_FORMAT:
@@ -88,7 +102,8 @@ def index(
         "changed": len(replaced),
         "moved": len(changes.moves),
         "dropped": len(dropped),
-        **counts,
+        "unreadable": unreadable,
+        "unverified": unverified,
     }
 
 
@@ -133,7 +148,8 @@ def _tidy(ledger: Ledger, published: Description | None, structures: list[str], 
 
 def _new_rows(
     changes: Changes, galleries: list[tuple[OwnGallery, bool]], model: Model, store: Store
-) -> tuple[Rows, dict[str, int]]:
+) -> tuple[Rows, int, int]:
+    """With the counts of unreadable files and of unverified rows."""
     rows: Rows = {}
     unverified = 0
     if not changes.to_embed:  # reading every vector would slow down each small addition
@@ -147,7 +163,7 @@ def _new_rows(
     wanted = {entry.path: entry for entry in changes.to_embed}
     paths, vectors = embed_files(model, list(wanted))
     rows |= {path: (wanted[path], vector) for path, vector in zip(paths, vectors)}
-    return rows, {"unreadable": len(wanted) - len(paths), "unverified": unverified}
+    return rows, len(wanted) - len(paths), unverified
 
 
 def _imported_rows(gallery: OwnGallery, changes: Changes, store: Store) -> Rows:
@@ -158,7 +174,7 @@ def _imported_rows(gallery: OwnGallery, changes: Changes, store: Store) -> Rows:
     with store.transaction():
         for start in range(0, len(present), CHUNK):
             part = present[start : start + CHUNK]
-            stored = store.look_up([changes.entries[path][0] for path in part])[1]
+            stored = store.vectors([changes.entries[path][0] for path in part])
             unchanged.update(compress(part, (stored == gallery.vectors[[rows[path] for path in part]]).all(1)))
     return {
         path: (Entry(path, changes.stamp(path, imported=True), None, True), gallery.vectors[row])

@@ -4,6 +4,7 @@ import io
 import signal
 import threading
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from distillkit.errors import DistillkitError
 from distillkit.ledger import Ledger
 from distillkit.models.encoder import Encoder
+from distillkit.models.migration import upgrade_weights, with_zoom
 from distillkit.models.saved import restore_encoder, tensors_of
 from distillkit.models.spec import ModelSpec
 
@@ -43,14 +45,45 @@ class RunState:
             self.write(file)
 
     @classmethod
-    def load(cls, source: Path | io.BytesIO, device: torch.device, trusted: Sequence[str]) -> "RunState":
+    def load(cls, source: Path | io.BytesIO, device: torch.device, trusted: Sequence[str], zoomed: bool) -> "RunState":
+        """`zoomed` says whether the recipe sets the student's zoom."""
         stored = read_checkpoint(source)
         networks = {
             role: restore_encoder(ModelSpec.parse(spec, source), tensors, source, trusted).place(device)
             for role, (spec, tensors) in stored["networks"].items()
         }
         stored["networks"] = networks
-        return cls(**stored)
+        state = cls(**stored)
+        _upgrade(state, zoomed)
+        return state
+
+
+def _upgrade(state: RunState, zoomed: bool) -> None:
+    """Before run format 3, the loop itself kept the best weights, and the zoom was only a narrower crop."""
+    teacher = state.networks["teacher"].spec if "teacher" in state.networks else None
+    if student := state.networks.get("student"):
+        student.spec = with_zoom(student.spec, teacher, is_its_teacher=zoomed)
+    if not state.current or "best" not in (loop := state.current["loop"]):
+        return
+    best = loop.pop("best")
+    crops, best["framings"] = best.pop("crops", {}), {}
+    for role, weights in best.get("weights", {}).items():
+        spec = state.networks[role].spec
+        best["weights"][role] = upgrade_weights(spec, weights)[1]
+        if crop := crops.get(role):
+            zoom = spec.preprocessing.zoom * (spec.preprocessing.crop_fraction or crop) / crop
+            best["framings"][role] = {"crop_fraction": crop, "zoom": max(1.0, zoom)}
+    loop["callbacks"] = {"keep_best": best} if "score" in best else {}
+
+
+def check_storable(value: Any, what: str) -> None:
+    """Loading runs no code, so any other type would make the checkpoint unreadable."""
+    if type(value) in (dict, OrderedDict, list, tuple):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            check_storable(item, what)
+    elif type(value) not in (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter):
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        raise DistillkitError(f"{what} holds a {kind}; a checkpoint takes tensors, numbers, text, lists and dicts")
 
 
 def is_intact(source: Path | io.BytesIO) -> bool:

@@ -1,37 +1,57 @@
 """The one training loop. It knows no method by name."""
 
 import math
-from collections.abc import Callable, Iterator
-from copy import deepcopy
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distillkit.errors import DistillkitError
-from distillkit.evaluation.protocols import Scorer
 from distillkit.files import seed_from
 from distillkit.losses.base import Context
 from distillkit.models.encoder import Encoder
-from distillkit.training.batches import Batch, Batches
+from distillkit.models.stages import matrices
+from distillkit.recipe.schema import Phase
+from distillkit.tasks.run_data import RunData
+from distillkit.training.batches import Batch, Batches, plan_for
+from distillkit.training.callbacks.base import Callback
+from distillkit.training.checkpoint import check_storable
 from distillkit.training.features import network_info
 from distillkit.training.gradients import Gradients
 from distillkit.training.objective import Objective
 from distillkit.training.optimiser import Optimiser, one_cycle
-from distillkit.training.resources import Resources
 from distillkit.training.targets import FrozenTeacher
-from distillkit.training.zoom import zoom_of
 
 COMPILE_REPAYS_VIEWS = 1_000_000
 
 
 class PhaseLoop:
+    """One phase of a run, as a `Callback` is given it.
+
+    Attributes:
+        name: The phase's name.
+        step: The optimiser steps that are done, of `steps`.
+        networks: The run's torch modules so far, by role. `learners` has those that this phase trains.
+        objective: Its `losses` and their `weights`, by name.
+    """
+
     def __init__(
-        self, name: str, networks: dict[str, Encoder], resources: Resources, saved: dict[str, Any] | None = None
+        self,
+        name: str,
+        phase: Phase,
+        networks: Mapping[str, Encoder],
+        data: RunData,
+        seed: int = 0,
+        callbacks: Mapping[str, Callback] | None = None,
+        saved: dict[str, Any] | None = None,
+        started: float | None = None,
     ) -> None:
-        self.name, self.networks, self.resources = name, networks, resources
-        self.phase = phase = resources.recipe.phases[name]
-        self.seed = seed_from(resources.recipe.seed, name)
+        self._started = started or perf_counter()
+        self.name, self.phase, self.networks, self.data, self.compute = name, phase, networks, data, data.compute
+        self.seed = seed_from(seed, name)
         torch.manual_seed(self.seed)
         self.objective = objective = Objective(phase.losses, f"phases.{name}.losses")
         self.learners: dict[str, Encoder] = {role: networks[role] for role in sorted(phase.learn)}
@@ -39,35 +59,156 @@ class PhaseLoop:
             learner.learn_except(phase.freeze_stages)
         frozen = networks.get("teacher") if objective.reads_teacher and "teacher" not in phase.learn else None
         present = self.learners | ({"teacher": frozen} if frozen else {})
-        largest = max(network.size for network in present.values())
-        if "teacher" not in present:
-            largest = round(largest * zoom_of(networks, resources.recipe))
-        self.batches = Batches(phase, resources, self.seed, objective.needs("labels"), largest)
+        plan = plan_for(phase.views, networks.values())
+        largest = max(network.spec.preprocessing.view_size for network in present.values())
+        self.batches = Batches(phase, plan, data, self.seed, objective.needs("labels"), largest)
         self.step, self.steps, self.views = 0, self.batches.steps, 0
         self._set_up_losses(present, resumed=saved is not None)
-        self.teacher = FrozenTeacher(frozen, self.batches, resources) if frozen else None
-        wish = resources.runtime.compile
-        repays = resources.device.type == "cuda" and self.steps * phase.batch * phase.views.count > COMPILE_REPAYS_VIEWS
-        compiled = repays if wish == "auto" else wish
-        self.gradients = Gradients(self.learners, self.teacher, objective, resources, phase.views.count, compiled)
-        matrices = [weight for learner in self.learners.values() for weight in learner.backbone_weights().values()]
-        learning = [weight for weight in matrices if weight.requires_grad]
-        self.optimiser = Optimiser(self.gradients.parameters, learning, phase, resources.bf16)
-        self.terms: dict[str, Tensor] = {}
+        self.teacher = FrozenTeacher(frozen, self.batches) if frozen else None
+        self.gradients = Gradients(self.learners, self.teacher, objective, self.compute, plan.count, self._compiles())
+        weights = [weight for learner in self.learners.values() for weight in matrices(learner.backbone.modules())]
+        learning = [weight for weight in weights if weight.requires_grad]
+        self.optimiser = Optimiser(self.gradients.parameters, learning, phase, self.compute.bf16)
+        self.logged: dict[str, float] = {}
+        self.statistics: dict[str, Any] = {}
+        self._terms: dict[str, Tensor] = {}
         self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
-        self.best: dict[str, Any] = {}
+        self._stopping = False
+        self.callbacks = dict(callbacks or {})
+        for callback in self.callbacks.values():
+            callback.setup(self)
         if saved:
             self._load_state(saved)
 
+    # For callbacks
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """The last step's `loss`, its terms and `grad_norm`. Reading them waits for a GPU."""
+        self.check_finite()
+        return {} if self._fault is None else dict(zip(self._terms, self._fault[1:].tolist()))
+
+    @property
+    def seconds(self) -> float:
+        return perf_counter() - self._started
+
+    @property
+    def is_main_process(self) -> bool:
+        """Under torchrun, print and write files only where this is true."""
+        return self.compute.world.is_main_process
+
+    @property
+    def is_finished(self) -> bool:
+        return self._stopping or self.step >= self.steps
+
+    def ends_part(self, parts: int) -> bool:
+        """Whether the last step ended one of this many equal parts of the phase."""
+        return self.step * parts // self.steps > (self.step - 1) * parts // self.steps
+
+    def log(self, **values: Any) -> None:
+        """Add numbers to this step's line in log.jsonl, and so to the report and to `runtime.log_to`."""
+        if taken := values.keys() & {"phase", "step", "seconds", "resumed_at", *self._terms}:
+            raise DistillkitError(f"a callback logs {min(taken)!r}, a name that the log uses itself")
+        self.logged |= {name: float(value) for name, value in values.items()}
+
+    def stop(self) -> None:
+        """End the phase after this step."""
+        self._stopping = True
+
+    def score(self, split: Literal["val", "test"] = "val") -> float | None:
+        """The headline metric of what this phase trains; None without such images. Every rank must call it."""
+        self.check_finite()
+        if not (scorer := self.data.val if split == "val" else self.data.test):
+            return None
+        teacher = self.networks.get("teacher")
+        query_model = self.learners.get("student") or self.learners["teacher"]
+        return scorer.headline(query_model, teacher if teacher and self.objective.aligns else query_model, teacher)
+
+    def embed(self, network: Encoder, images: int) -> np.ndarray:
+        """A fixed sample of the training images, unaugmented; NaN for an unreadable one. Every rank must call it."""
+        return self.data.embed_sample(network, images)
+
+    # For the trainer
+
+    def run(self, watchers: Sequence[Callback] = ()) -> Iterator[None]:
+        """Yields after each step, when the state is whole and can be saved. `watchers` are callbacks without state."""
+        callbacks = [*self.callbacks.values(), *watchers]
+        for batch in self.batches.from_step(self.step):
+            self.logged = {}
+            for callback in callbacks:
+                callback.before_step(self)
+            if batch:
+                self.train_on(batch)
+            self.step += 1
+            for callback in callbacks:
+                callback.after_step(self)
+            self._stopping = any(self.compute.world.all_gather_object(self._stopping))
+            yield
+            if self._stopping:
+                break
+        self.check_finite()
+        for name, callback in self.callbacks.items():
+            results = (callback.finish(self) or {}).items()
+            self.statistics |= {key: value.tolist() if hasattr(value, "tolist") else value for key, value in results}
+            check_storable(self.statistics, f"what the callback {name} returns")
+
+    def train_on(self, batch: Batch) -> None:
+        torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
+        terms, whole_step = self.gradients.set_for(batch, self.step)
+        if (norm := self.optimiser.gradient_norm()) is None:
+            raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
+        self._terms = terms | {"grad_norm": norm}
+        self._watch_for_faults()
+        self.optimiser.step(one_cycle(self.step, self.steps, self.phase.warmup))
+        torch.manual_seed(seed_from(self.seed, self.step, "after"))  # each rank drew for its own micro-batches
+        with torch.no_grad():
+            for name in self.objective.stateful if whole_step else ():
+                self.objective.losses[name].after_step(whole_step)  # type: ignore[arg-type]
+        self.views += len(batch.ids) * self.phase.views.count
+
+    def check_finite(self) -> None:
+        """Raises if any step's terms were not."""
+        if self._fault is None:
+            return
+        step, *values = self._fault.tolist()
+        if bad := [f"{name} = {value}" for name, value in zip(self._terms, values) if not math.isfinite(value)]:
+            raise DistillkitError(
+                f"non-finite loss in the phase {self.name}, step {step:.0f}: {', '.join(bad)}. "
+                "Lower the learning rate or check the loss; the last checkpoint is untouched"
+            )
+
+    def state(self) -> dict[str, Any]:
+        self.check_finite()
+        callbacks = {name: callback.state_dict() for name, callback in self.callbacks.items()}
+        for name, state in callbacks.items():
+            check_storable(state, f"the state of the callback {name}")
+        losses, optimiser = self.objective.modules.state_dict(), self.optimiser.state()
+        return {
+            "step": self.step,
+            "views": self.views,
+            "callbacks": callbacks,
+            "losses": losses,
+            "optimiser": optimiser,
+        }
+
+    def _load_state(self, state: dict[str, Any]) -> None:
+        self.step, self.views = state["step"], state["views"]
+        self.objective.load_state(state["losses"])
+        self.objective.place(self.compute.device)
+        self.optimiser.load_state(state["optimiser"])
+        for name, saved in state["callbacks"].items():
+            self.callbacks[name].load_state_dict(saved)
+
+    def _compiles(self) -> bool:
+        wish, views = self.compute.runtime.compile, self.steps * self.phase.batch * self.phase.views.count
+        return self.compute.device.type == "cuda" and views > COMPILE_REPAYS_VIEWS if wish == "auto" else wish
+
     def _set_up_losses(self, present: dict[str, Encoder], resumed: bool) -> None:
-        resources, labels = self.resources, self.resources.dataset.labels
+        labels, stages = self.data.splits.labels, self.objective.needs("stages")
         context = Context(
-            {
-                role: network_info(network, self.objective.needs("stages"), resources)
-                for role, network in present.items()
-            },
+            {role: network_info(network, stages, self.data) for role, network in present.items()},
             tuple(self.learners),
-            images=len(resources.dataset.train),
+            images=len(self.data.splits.train),
             classes=0 if labels is None else int(labels.max()) + 1,
             labels=None if labels is None else torch.from_numpy(labels),
             views=self.phase.views.count,
@@ -76,87 +217,14 @@ class PhaseLoop:
         )
         for loss in self.objective.losses.values():
             loss.setup(context)
-        self.objective.place(resources.device)
-        resources.world.broadcast([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
-
-    def run(self, before_step: Callable[[int], None] | None = None) -> Iterator[None]:
-        """Yields after each step, when the state is whole and can be saved."""
-        validates = self.phase.validations if self.resources.val else 0
-        if validates and self.step == 0:
-            self.validate()
-        for batch in self.batches.from_step(self.step):
-            if before_step:
-                before_step(self.step)
-            if batch:
-                self.train_on(batch)
-            self.step += 1
-            if self.step * validates // self.steps > (self.step - 1) * validates // self.steps:
-                self.validate()
-            yield
-        for role, weights in self.best.get("weights", {}).items():
-            self.learners[role].load_state_dict(weights)
-        for role, crop in self.best.get("crops", {}).items():  # as they were scored; the zoom may have moved since
-            self.learners[role].spec = self.learners[role].spec.preprocessed(crop_fraction=crop)
-
-    def train_on(self, batch: Batch) -> None:
-        torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
-        batch.zoom = zoom_of(self.networks, self.resources.recipe)
-        terms, whole_step = self.gradients.compute(batch, self.step)
-        if (norm := self.optimiser.gradient_norm()) is None:
-            raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
-        self.terms = terms | {"grad_norm": norm}
-        self._watch_for_faults()
-        self.optimiser.step(one_cycle(self.step, self.steps, self.phase.warmup))
-        torch.manual_seed(seed_from(self.seed, self.step, "after"))  # each process drew for its own pieces
-        with torch.no_grad():
-            for name in self.objective.stateful if whole_step else ():
-                self.objective.losses[name].after_step(whole_step)  # type: ignore[arg-type]
-        self.views += len(batch.ids) * self.phase.views.count
+        self.objective.place(self.compute.device)
+        self.compute.world.broadcast([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
 
     def _watch_for_faults(self) -> None:
         """Keeps the evidence on the device, so that no step waits for a GPU."""
-        values = torch.stack([torch.full_like(self.terms["grad_norm"], self.step + 1), *self.terms.values()])
+        values = torch.stack([torch.full_like(self._terms["grad_norm"], self.step + 1), *self._terms.values()])
         if self._fault is not None and self._fault.shape == values.shape:
             values = torch.where(self._fault.isfinite().all(), values, self._fault)
         self._fault = values
         if values.device.type == "cpu":
-            self.read_terms()
-
-    def read_terms(self) -> dict[str, float]:
-        """The last step's terms. Raises if any step's were not finite."""
-        if self._fault is None:
-            return {}
-        step, *values = self._fault.tolist()
-        terms = dict(zip(self.terms, values))
-        if bad := [f"{name} = {value}" for name, value in terms.items() if not math.isfinite(value)]:
-            raise DistillkitError(
-                f"non-finite loss in the phase {self.name}, step {step:.0f}: {', '.join(bad)}. "
-                "Lower the learning rate or check the loss; the last checkpoint is untouched"
-            )
-        return terms
-
-    def validate(self) -> None:
-        """Remember the weights if they are the best so far on the validation images."""
-        assert self.resources.val
-        self.read_terms()
-        score = self.score(self.resources.val)
-        if not self.best or score >= self.best["score"]:
-            weights = {role: deepcopy(network.state_dict()) for role, network in self.learners.items()}
-            crops = {role: network.spec.preprocessing.crop_fraction for role, network in self.learners.items()}
-            self.best = {"score": score, "step": self.step, "weights": weights, "crops": crops}
-
-    def score(self, scorer: Scorer) -> float:
-        teacher = self.networks.get("teacher")
-        query_model = self.learners.get("student") or self.learners["teacher"]
-        gallery_model = teacher if teacher and self.objective.aligns else query_model
-        return float(scorer.score(query_model, gallery_model, teacher)[scorer.headline])
-
-    def state(self) -> dict[str, Any]:
-        losses, optimiser = self.objective.modules.state_dict(), self.optimiser.state()
-        return {"step": self.step, "views": self.views, "best": self.best, "losses": losses, "optimiser": optimiser}
-
-    def _load_state(self, state: dict[str, Any]) -> None:
-        self.step, self.views, self.best = state["step"], state["views"], state["best"]
-        self.objective.load_state(state["losses"])
-        self.objective.place(self.resources.device)
-        self.optimiser.load_state(state["optimiser"])
+            self.check_finite()

@@ -1,5 +1,6 @@
 """A phase's weighted losses."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,18 +9,27 @@ from torch import Tensor, nn
 
 from distillkit.errors import DistillkitError
 from distillkit.losses.base import Loss, Step
-from distillkit.losses.registry import build_loss
+from distillkit.losses.registry import LOSSES
+from distillkit.models.part import make_room
 from distillkit.recipe.schema import Options
 from distillkit.recipe.validation import Problems
+
+NEEDS = ("labels", "stages")
 
 
 class Objective:
     def __init__(self, entries: dict[str, Options], key: str) -> None:
         problems = Problems()
-        built = {name: problems.attempt(build_loss, name, entry, f"{key}.{name}") for name, entry in entries.items()}
+        self.weights = {name: entry.get("weight", 1.0) for name, entry in entries.items()}
+        for name, weight in self.weights.items():
+            if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+                problems.found.append(f"{key}.{name}.weight: should be a number from 0 up, not {weight!r}")
+        self.losses = problems.attempt(LOSSES.build_all, entries, key) or {}
+        for name, loss in self.losses.items():
+            loss.needs = (loss.needs,) if isinstance(loss.needs, str) else loss.needs
+            if unknown := [need for need in loss.needs if need not in NEEDS]:
+                problems.found.append(f"{key}.{name}: `needs` may hold {' and '.join(NEEDS)}, not {unknown[0]!r}")
         problems.raise_any()
-        self.losses = {name: pair[0] for name, pair in built.items() if pair}
-        self.weights = {name: pair[1] for name, pair in built.items() if pair}
         self.modules = nn.ModuleList(self.losses.values())
         self.per_image = [name for name, loss in self.losses.items() if loss.per_image]
         self.whole_batch = [name for name, loss in self.losses.items() if not loss.per_image]
@@ -57,10 +67,5 @@ class Objective:
             vars(module).update({name: v.to(device) for name, v in vars(module).items() if isinstance(v, Tensor)})
 
     def load_state(self, state: dict[str, Any]) -> None:
-        # A queue may have grown, or been started, since `setup`.
-        for prefix, module in self.modules.named_modules():
-            for name, buffer in module._buffers.items():
-                saved = state.get(f"{prefix}.{name}")
-                if saved is not None and (buffer is None or buffer.shape != saved.shape):
-                    module._buffers[name] = torch.empty_like(saved)
+        make_room(self.modules, state)
         self.modules.load_state_dict(state)

@@ -20,7 +20,6 @@ from distillkit.models.encoder import Encoder, Output
 from distillkit.models.torch_model import frozen_copy, inference_batch
 from distillkit.models.user_module import AdaptedModule
 from distillkit.training.batches import Batch, Batches
-from distillkit.training.resources import Resources
 
 MIN_INT8_COSINE = 0.995
 INT8_REPAYS_GFLOPS = {False: 3_000, True: 8_000}  # quantising takes seconds; a bf16 teacher leaves less to gain
@@ -29,33 +28,34 @@ MIN_RENDERED_IMAGES = 4  # each rendering also renders the partner of its last i
 
 
 def cut_up(rows: range, most: int) -> list[range]:
-    """Pieces of nearly equal size, so that kernels tuned for one shape serve all."""
+    """Parts of nearly equal size, so that kernels tuned for one shape serve all."""
     count = -(-len(rows) // most)
-    return [rows[len(rows) * piece // count : len(rows) * (piece + 1) // count] for piece in range(count)]
+    return [rows[len(rows) * part // count : len(rows) * (part + 1) // count] for part in range(count)]
 
 
 class FrozenTeacher:
-    def __init__(self, teacher: Encoder, batches: Batches, resources: Resources) -> None:
-        self.exact, self.batches, self.resources = teacher, batches, resources
+    def __init__(self, teacher: Encoder, batches: Batches) -> None:
+        self.exact, self.batches = teacher, batches
+        self.compute = compute = batches.compute
         self._writer = ThreadPoolExecutor(1)
         self.at_once = inference_batch(teacher)
         views = batches.distinct * batches.sampler.batch * batches.plan.count
         # Outputs that this run reads once are kept for other runs only if they would not flush the cache.
-        self.keeps = batches.distinct < batches.steps or views * teacher.spec.dim * 4 < resources.cache.capacity / 4
-        if views * teacher.spec.dim * 4 > 0.9 * resources.cache.capacity and self.keeps:
+        self.keeps = batches.distinct < batches.steps or views * teacher.spec.dim * 4 < compute.cache.capacity / 4
+        if views * teacher.spec.dim * 4 > 0.9 * compute.cache.capacity and self.keeps:
             log.warning("the teacher's outputs do not fit in the cache and will be recomputed; raise runtime.cache_gb")
-        wish = resources.runtime.teacher_precision
-        worthwhile = wish == "int8" or (wish == "auto" and views * gflops(teacher) > INT8_REPAYS_GFLOPS[resources.bf16])
-        self.tries_int8 = worthwhile and resources.device.type == "cpu"
-        self.precision = "bf16" if resources.bf16 else "fp32"
+        wish = compute.runtime.teacher_precision
+        worthwhile = wish == "int8" or (wish == "auto" and views * gflops(teacher) > INT8_REPAYS_GFLOPS[compute.bf16])
+        self.tries_int8 = worthwhile and compute.device.type == "cpu"
+        self.precision = "bf16" if compute.bf16 else "fp32"
         # Whether int8 passes its check follows from these, so a run that only hits the cache never quantises.
-        calibration = (batches.seed, batches.plan.settings, resources.dataset.fingerprints["train"], has_vnni())
+        calibration = (batches.seed, batches.plan.key, batches.data.splits.fingerprints["train"], has_vnni())
         self.key = digest("targets", model_key(teacher), self.precision, self.tries_int8 and calibration)
 
     @cached_property
     def _folded(self) -> Encoder:
         folded = frozen_copy(self.exact)
-        if self.resources.bf16 and not isinstance(folded.backbone, AdaptedModule):  # cast once, not in every call
+        if self.compute.bf16 and not isinstance(folded.backbone, AdaptedModule):  # cast once, not in every call
             for module in folded.backbone.modules():
                 if type(module) in (torch.nn.Conv2d, torch.nn.Linear):
                     module.bfloat16()
@@ -63,18 +63,18 @@ class FrozenTeacher:
 
     @torch.no_grad()
     def with_stages(self, images: Tensor, stages: bool = True) -> Output:
-        with self.resources.autocast():
+        with self.compute.autocast():
             return self._folded(images, stages)
 
     def targets(self, batch: Batch) -> Output:
         """For this process's rows, (rows, views, dim)."""
-        key, cache = digest(self.key, batch.key("teacher")), self.resources.cache
+        key, cache = digest(self.key, batch.key("teacher")), self.compute.cache
         if self.keeps and (found := cache.read(key)):
-            self.resources.embedder.saved_seconds += found[1] * batch.first_use
-            raw = torch.from_numpy(found[0]).to(self.resources.device, non_blocking=True)
+            self.compute.cached_seconds += found[1] * batch.first_use
+            raw = torch.from_numpy(found[0]).to(self.compute.device, non_blocking=True)
         else:
             started = perf_counter()
-            raw = self._compute(batch)
+            raw = self._embed(batch)
 
             def keep() -> None:
                 cache.write(key, raw.cpu().numpy(), perf_counter() - started)
@@ -85,9 +85,9 @@ class FrozenTeacher:
                 keep()
         return self.exact.finish(raw.unflatten(0, (len(batch.rows), -1)))
 
-    def _compute(self, batch: Batch) -> Tensor:
-        pieces = cut_up(batch.rows, max(MIN_RENDERED_IMAGES, self.at_once // batch.plan.count))
-        rendered = (batch.render("teacher", rows, self.exact.spec.preprocessing) for rows in pieces)
+    def _embed(self, batch: Batch) -> Tensor:
+        parts = cut_up(batch.rows, max(MIN_RENDERED_IMAGES, self.at_once // batch.plan.count))
+        rendered = (batch.render("teacher", rows, self.exact.spec.preprocessing) for rows in parts)
         return torch.cat([self._forward(images) for views in rendered for images in views.split(self.at_once)])
 
     @cached_property

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from distillkit.views.step import Drawn, Params, Probability, Shares, Span, ViewStep, pixel_box, place_boxes, resize
+from distillkit.views.step import Drawn, Params, Shares, Span, ViewStep, pixel_box, place_boxes, resize
 
 CROP_TRIES = 10
 
@@ -27,11 +27,13 @@ class Crop(ViewStep):
         shape = len(aspects), CROP_TRIES
         area = rng.uniform(*self.area, shape)
         stretch = np.exp(rng.uniform(np.log(self.ratio[0]), np.log(self.ratio[1]), shape)) / aspects[:, None]
+        # (views, tries, 2): a width and a height, as shares of the photo's.
         tries = np.sqrt(np.stack([area * stretch, area / stretch], -1))
         allowed = aspects.clip(*self.ratio) / aspects
         largest = np.stack([allowed, 1 / allowed], -1).clip(max=1)  # where no try fits
         tries = np.concatenate([tries, largest[:, None]], 1)
-        return {"box": place_boxes(rng, tries[np.arange(len(tries)), (tries <= 1).all(-1).argmax(1)])}
+        first_that_fits = (tries <= 1).all(-1).argmax(1)
+        return {"box": place_boxes(rng, tries[np.arange(len(tries)), first_that_fits])}
 
     def render(self, images: Tensor, params: Params) -> Tensor:
         return torch.stack([cut(image, box, images.shape[-1]) for image, box in zip(images, params["box"].tolist())])
@@ -43,10 +45,8 @@ def cut(image: Tensor, box: list[float], size: int) -> Tensor:
 
 
 class Flip(ViewStep):
+    p = 0.5
     keeps_middle = True
-
-    def __init__(self, p: Probability = 0.5) -> None:
-        super().__init__(p)
 
     def render(self, images: Tensor, params: Params) -> Tensor:
         return hflip(images)

@@ -1,76 +1,24 @@
 """A recipe's view steps, and drawing their parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from pydantic import NonNegativeInt
+import torch
 
 from distillkit.data.items import Item
-from distillkit.errors import DistillkitError, RecipeError, did_you_mean
-from distillkit.files import seed_from
+from distillkit.errors import DistillkitError
+from distillkit.files import digest, seed_from
+from distillkit.recipe.loaded_code import loaded_digest
+from distillkit.recipe.plugins import source_digest
 from distillkit.recipe.schema import Options
-from distillkit.recipe.validation import Problems, construct
-from distillkit.views import colour, geometry, overlays, quality
-from distillkit.views.step import Drawn, Probability, ViewStep
+from distillkit.views.registry import BUILT_IN, VIEW_STEPS, SomeOf
+from distillkit.views.step import Drawn, ViewStep
 
-# For each step, its parameters and `on` (whether it applies), as arrays that start with (images, views).
+# For each view step, its parameters and `on` (whether it applies), as arrays that start with (images, views).
 Draws = dict[str, Drawn]
-
-
-class SomeOf:
-    """Applies `n` of its steps, or from n[0] to n[1] of them, in their order."""
-
-    def __init__(
-        self,
-        steps: dict[str, Options],
-        n: NonNegativeInt | tuple[NonNegativeInt, NonNegativeInt] = 1,
-        p: Probability = 1.0,
-    ) -> None:
-        self.steps, self.p = build_steps(steps, "steps"), p
-        self.fewest, self.most = (n, n) if isinstance(n, int) else sorted(n)
-        if self.most > len(steps):
-            raise DistillkitError(f"cannot pick {self.most} of {len(steps)} steps")
-
-    def pick(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """(steps, count) booleans."""
-        places = rng.random((len(self.steps), count)).argsort(0)
-        return places < rng.integers(self.fewest, self.most + 1, count)
-
-
-STEPS: dict[str, Callable[..., ViewStep | SomeOf]] = {
-    "crop": geometry.Crop,
-    "flip": geometry.Flip,
-    "rotate": geometry.Rotate,
-    "turn": geometry.Turn,
-    "perspective": geometry.Perspective,
-    "jitter": colour.Jitter,
-    "grey": colour.Grey,
-    "blur": quality.Blur,
-    "noise": quality.Noise,
-    "jpeg": quality.Jpeg,
-    "rescale": quality.Rescale,
-    "pad": overlays.Pad,
-    "paste": overlays.Paste,
-    "text": overlays.Text,
-    "shape": overlays.Shape,
-    "mixup": overlays.Mixup,
-    "some_of": SomeOf,
-}
-
-
-def build_steps(steps: dict[str, Options], key: str) -> dict[str, ViewStep | SomeOf]:
-    problems = Problems()
-    built = {name: problems.attempt(_build_step, name, options, f"{key}.{name}") for name, options in steps.items()}
-    problems.raise_any()
-    return {name: step for name, step in built.items() if step}
-
-
-def _build_step(name: str, options: Options, key: str) -> ViewStep | SomeOf:
-    kind = str(options.get("type", name))
-    if kind not in STEPS:
-        raise RecipeError(f"{key}: unknown view step" + (did_you_mean(kind, STEPS) or f"; known: {', '.join(STEPS)}"))
-    return construct(STEPS[kind], {option: value for option, value in options.items() if option != "type"}, key)
 
 
 @dataclass
@@ -80,17 +28,33 @@ class _Slot:
 
 
 class ViewPlan:
-    def __init__(self, steps: dict[str, Options], count: int = 1, key: str = "steps") -> None:
-        self.count, self.settings = count, steps
+    def __init__(self, steps: dict[str, Options], count: int = 1, size: int = 224) -> None:
+        """`size` is the side at which view steps that work in pixels are rendered."""
+        self.count, self.settings, self.size = count, steps, size
         self._slots: dict[str, _Slot] = {}
-        self._add(build_steps(steps, key), "", None, ())
+        self._add(VIEW_STEPS.build_all(steps, "steps"), "", None, ())
         self.steps = {name: slot.step for name, slot in self._slots.items()}
         # How many following images of the batch can reach into a view.
         self.partners = sum(step.takes_partner for step in self.steps.values())
+        self.in_pixels = any(step.in_pixels for step in self.steps.values())
+        for name, step in self.steps.items():
+            if type(step) not in BUILT_IN.values():
+                _try_out(name, step, size)
+
+    def with_count(self, count: int) -> "ViewPlan":
+        plan = copy(self)
+        plan.count = count
+        return plan
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with anything but the draw and the count that changes a view."""
+        code = [(source_digest(type(step)), loaded_digest(type(step))) for step in self.steps.values()]
+        return digest(self.settings, self.in_pixels and self.size, code)
 
     def _add(
         self,
-        steps: dict[str, ViewStep | SomeOf],
+        steps: dict[str, ViewStep],
         prefix: str,
         group: SomeOf | None,
         choices: tuple[tuple[str, SomeOf, int], ...],
@@ -120,5 +84,26 @@ class ViewPlan:
 
 
 def _by_image(values: np.ndarray, images: int) -> np.ndarray:
+    values = np.asarray(values)
     values = values.astype(np.float32) if values.dtype == np.float64 else values
     return values.reshape(images, -1, *values.shape[1:])
+
+
+def _try_out(name: str, step: ViewStep, size: int, views: int = 8) -> None:
+    """A step with chance of its own would give the two networks different views, and nothing would show it."""
+    images, partners = torch.rand(2, views, 3, size, size, generator=torch.Generator().manual_seed(0))
+    results = []
+    for _ in range(2):
+        drawn = step.draw(np.random.default_rng(0), np.ones(views))
+        if not isinstance(drawn, dict) or any(np.shape(values)[:1] != (views,) for values in drawn.values()):
+            raise DistillkitError(f"the view step {name}: `draw` must give a dict of arrays with a row for each view")
+        params = {key: torch.from_numpy(_by_image(values, 1)[0]) for key, values in drawn.items()}
+        params |= {"on": torch.ones(views, dtype=torch.bool), "partner": torch.zeros(views), "partner_pixels": partners}
+        results.append(result := step.render(images.clone(), params))
+        if not isinstance(result, torch.Tensor) or result.shape != images.shape:
+            raise DistillkitError(f"the view step {name}: `render` must return a tensor of its input's shape")
+    if not torch.allclose(results[0], results[1], equal_nan=True):
+        raise DistillkitError(
+            f"the view step {name} gives another result each time, so the teacher and the student would see different "
+            "views. Take all chance from `rng` in `draw`, and read it from `params` in `render`"
+        )

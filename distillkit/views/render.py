@@ -30,68 +30,63 @@ def rows_needed(plan: ViewPlan, rows: range, count: int) -> list[int]:
 
 
 def render(
-    plan: ViewPlan,
-    views: Draws,
-    sources: Mapping[int, Tensor],
-    rows: range,
-    count: int,
-    preprocessing: Preprocessing,
-    zoom: float = 1,
+    plan: ViewPlan, draws: Draws, sources: Mapping[int, Tensor], rows: range, count: int, preprocessing: Preprocessing
 ) -> Tensor:
-    """(rows, views, 3, height, width) from 0 to 1, for these rows of a batch of `count` images.
+    """(rows, views, 3, height, width) from 0 to 1, for these rows of a batch of `count` images."""
+    size, zoom = max(preprocessing.shape), preprocessing.zoom
+    needed = rows_needed(plan, rows, count)
+    images = [sources[row] for row in needed]
+    drawn = {
+        name: {key: values[needed].reshape(-1, *values.shape[2:]) for key, values in params.items()}
+        for name, params in draws.items()
+    }
+    if not plan.in_pixels and (zoom == 1 or all(step.keeps_middle for step in _after_crop(plan).values())):
+        views = _render_square(plan, drawn, images, preprocessing, size)
+    else:  # the whole view, and then its middle
+        edge = round(size * (zoom - 1) / 2)
+        side = size + 2 * edge
+        whole = {"size": side, "zoom": 1.0, "crop_fraction": min(1, zoom * (preprocessing.crop_fraction or 1))}
+        unzoomed = preprocessing if zoom == 1 else preprocessing.model_copy(update=whole)
+        views = _render_square(plan, drawn, images, unzoomed, plan.size if plan.in_pixels else side)
+        views = _resized(views, (side, side))[..., edge : edge + size, edge : edge + size]
+    return _resized(views, preprocessing.shape).unflatten(0, (-1, plan.count))[: len(rows)]
 
-    `zoom` gives the middle of each view; it has narrowed the preprocessing's crop already.
-    """
-    square = _render_square(plan, views, sources, rows, count, preprocessing, max(preprocessing.shape), zoom)
-    if preprocessing.aspect == 1:
-        return square
-    shaped = F.interpolate(square.flatten(0, 1), preprocessing.shape, mode="bilinear", antialias=True)
-    return shaped.unflatten(0, square.shape[:2])
+
+def _resized(views: Tensor, shape: tuple[int, int]) -> Tensor:
+    return views if views.shape[2:] == shape else F.interpolate(views, shape, mode="bilinear", antialias=True)
+
+
+def _after_crop(plan: ViewPlan) -> dict[str, ViewStep]:
+    """A leading crop, or a subclass that only draws its boxes another way, reads the full-resolution source."""
+    steps = list(plan.steps.items())
+    return dict(steps[1:] if steps and type(steps[0][1]).render is Crop.render else steps)
 
 
 def _render_square(
-    plan: ViewPlan,
-    views: Draws,
-    sources: Mapping[int, Tensor],
-    rows: range,
-    count: int,
-    preprocessing: Preprocessing,
-    size: int,
-    zoom: float,
+    plan: ViewPlan, drawn: Draws, sources: list[Tensor], preprocessing: Preprocessing, size: int
 ) -> Tensor:
-    needed = rows_needed(plan, rows, count)
-    drawn = {
-        name: {key: values[needed].reshape(-1, *values.shape[2:]) for key, values in params.items()}
-        for name, params in views.items()
-    }
-    steps = dict(plan.steps)
-    first = next(iter(steps), None)
-    # A leading crop reads the full-resolution source. Otherwise a view starts as the evaluation would see it.
-    crop = drawn[first] if first and isinstance(steps[first], Crop) and steps.pop(first) else None
-    if zoom != 1 and not all(step.keeps_middle for step in steps.values()):
-        edge = round(size * (zoom - 1) / 2)
-        whole = {"size": size + 2 * edge, "crop_fraction": min(1, zoom * (preprocessing.crop_fraction or 1))}
-        unzoomed = preprocessing.model_copy(update=whole)
-        wide = _render_square(plan, views, sources, rows, count, unzoomed, size + 2 * edge, 1)
-        return wide[..., edge : edge + size, edge : edge + size]
-    canvas = torch.empty(len(needed) * plan.count, 3, size, size, device=sources[rows.start].device)
+    """With a row for each view, in `drawn` and in the result."""
+    steps = _after_crop(plan)
+    crop = next(iter(drawn.values())) if len(steps) < len(plan.steps) else None
+    canvas = torch.empty(len(sources) * plan.count, 3, size, size, device=sources[0].device)
     for index in range(len(canvas)):
-        source = sources[needed[index // plan.count]]
+        source = sources[index // plan.count]
         if crop and crop["on"][index]:
-            box = _middle(crop["box"][index].tolist(), zoom)
+            box = _middle(crop["box"][index].tolist(), preprocessing.zoom)
         else:
             source, box = _as_evaluated(source, preprocessing)
         canvas[index] = cut(source, box, size)
     canvas /= 255
     for name, step in steps.items():
         _apply(step, drawn[name], canvas, plan.count)
-    return canvas.unflatten(0, (-1, plan.count))[: len(rows)]
+    return canvas
 
 
 def _as_evaluated(source: Tensor, preprocessing: Preprocessing) -> tuple[Tensor, list[float]]:
     """The source, padded if the model sees beyond it, and the part of that which it sees."""
     height, width = source.shape[1:]
     box = np.array(preprocessing.box(width, height))
+    # How far the box reaches beyond each edge.
     left, top, right, bottom = np.ceil((box - (0, 0, width, height)) * (-1, -1, 1, 1)).clip(min=0).astype(int).tolist()
     if left or top or right or bottom:
         planes = zip(source, preprocessing.fill)
@@ -102,11 +97,13 @@ def _as_evaluated(source: Tensor, preprocessing: Preprocessing) -> tuple[Tensor,
 
 def _middle(box: list[float], zoom: float) -> list[float]:
     margin = (1 - 1 / zoom) / 2
+    # Each of (left, top, right, bottom) moves towards the edge that lies opposite.
     return [edge + margin * (opposite - edge) for edge, opposite in zip(box, box[2:] + box[:2])]
 
 
 def _apply(step: ViewStep, drawn: dict[str, np.ndarray], canvas: Tensor, views_per_image: int) -> None:
     chosen, device = np.flatnonzero(drawn["on"]), canvas.device
+    # An image's views lie together, so the same view of the next image is that many rows on.
     partners = canvas.roll(-views_per_image, 0) if step.takes_partner and len(chosen) else None
     at_once = max(1, CPU_SLICE_PIXELS // canvas.shape[-1] ** 2) if device.type == "cpu" else len(canvas)
     for start in range(0, len(chosen), at_once):
@@ -123,6 +120,6 @@ def _apply(step: ViewStep, drawn: dict[str, np.ndarray], canvas: Tensor, views_p
 
 
 def as_picture(view: Tensor, aspect: float = 1.0) -> Image.Image:
-    picture = Image.fromarray(view.mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
+    picture = Image.fromarray(view.clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
     stretch = min(max(aspect, 1 / 4), 4) ** 0.5
     return picture.resize((round(picture.width * stretch), round(picture.height / stretch)))

@@ -1,7 +1,6 @@
 """What every view step is made of."""
 
-from abc import ABC, abstractmethod
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -26,26 +25,32 @@ Shares = Annotated[tuple[Share, Share], AfterValidator(_ordered)]
 Span = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
 
 
-class ViewStep(ABC):
-    """Lengths are drawn as shares of the image, so that one draw renders alike at every size."""
+class ViewStep:
+    """An augmentation. Subclass it and write `render`, and `draw` if it is random.
 
+    Draw lengths as shares of the image, so that one draw renders alike at every size.
+    """
+
+    p: float = 1.0  # the share of the views that it applies to; a recipe may set it for any step
     # Such a step also gets `partner_pixels`: the same view of the next image in the batch.
-    takes_partner: ClassVar[bool] = False
+    takes_partner = False
     # Whether editing the middle of a view gives the middle of the edited view. A zoom then renders only that.
-    keeps_middle: ClassVar[bool] = False
+    keeps_middle = False
+    # Whether it works in pixels. Views are then rendered at the largest model's size, and shrunk for the other.
+    in_pixels = False
     # Parameters that steer Python code. They stay on the host, so that reading them never waits for a GPU.
-    on_host: ClassVar[tuple[str, ...]] = ()
+    on_host: tuple[str, ...] = ()
 
-    def __init__(self, p: Probability = 1.0) -> None:
-        self.p = p
+    def __init__(self, p: Probability | None = None) -> None:
+        self.p = self.p if p is None else p
 
     def draw(self, rng: np.random.Generator, aspects: np.ndarray) -> Drawn:
-        """Parameters with one row for each view, given each view's source image's width / height."""
+        """Random parameters, from `rng` alone, with a row for each view. `aspects` are the photos' width / height."""
         return {}
 
-    @abstractmethod
     def render(self, images: Tensor, params: Params) -> Tensor:
-        """(n, 3, size, size) from 0 to 1, to the same."""
+        """(views, 3, size, size) from 0 to 1, to the same. `params` has these views' rows of the draw."""
+        return images
 
 
 def resize(image: Tensor, height: int, width: int) -> Tensor:

@@ -20,7 +20,7 @@ from distillkit.recipe.text import parse_yaml
             ["student.backbone=test_resnet", "student.pretrained=false", "student.dim=8"],
             "dimension 8 and the teacher 16",
         ),
-        (["student.dim=8"], "dimension (16)"),
+        (["student.dim=8"], "dimension 8 and the teacher 16"),
         (["data.labelled=false"], "they need labels"),
         (["runtime.device=cuda:77"], "is not there"),
         (["student.whiten=16"], "remove student.whiten"),

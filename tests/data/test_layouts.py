@@ -6,9 +6,10 @@ from helpers import class_folders, flat_folder, picture, save
 from scipy.io import savemat
 
 from distillkit import DistillkitError
-from distillkit.data.dataset import list_items, load_dataset
+from distillkit.data.readers import list_items
 from distillkit.data.sampling import ClassSampler, ImageSampler
 from distillkit.recipe.schema import Data
+from distillkit.tasks.splits import load_splits
 
 
 def labels(items):
@@ -17,31 +18,31 @@ def labels(items):
 
 def listed(layout, root):
     return [
-        (i.path.removeprefix(f"{root}/"), i.label, i.split, i.role) for i in list_items(Data(layout=layout, root=root))
+        (i.key.removeprefix(f"{root}/"), i.label, i.split, i.role) for i in list_items(Data(layout=layout, root=root))
     ]
 
 
 def test_splits_are_class_disjoint_and_follow_the_split_seed(photos):
-    data = load_dataset(Data(root=photos, val_fraction=0.3))
+    data = load_splits(Data(root=photos, val_fraction=0.3))
     sides = [labels(items) for items in (data.train, data.val.items, data.test.items)]
     assert [len(side) for side in sides] == [5, 2, 3] and len(set.union(*sides)) == 10
-    assert labels(load_dataset(Data(root=photos)).test.items) == sides[2]
-    assert labels(load_dataset(Data(root=photos, split_seed=1)).test.items) != sides[2]
-    on_val = load_dataset(Data(root=photos, score_on="val"))
+    assert labels(load_splits(Data(root=photos)).test.items) == sides[2]
+    assert labels(load_splits(Data(root=photos, split_seed=1)).test.items) != sides[2]
+    on_val = load_splits(Data(root=photos, score_on="val"))
     assert not labels(on_val.train + on_val.test.items) & sides[2]
 
 
 def test_few_classes_get_validation_data(photos):
-    assert len(labels(load_dataset(Data(root=photos, val_below_classes=8)).val.items)) == 2
-    assert load_dataset(Data(root=photos, val_below_classes=7)).val is None
-    assert load_dataset(Data(root=photos, val_below_classes=8, val_fraction=0)).val is None
+    assert len(labels(load_splits(Data(root=photos, val_below_classes=8)).val.items)) == 2
+    assert load_splits(Data(root=photos, val_below_classes=7)).val is None
+    assert load_splits(Data(root=photos, val_below_classes=8, val_fraction=0)).val is None
 
 
 def test_split_folders_nested_classes_and_leaks(tmp_path):
     class_folders(tmp_path / "Train" / "fruit", classes=2)
     class_folders(tmp_path / "test", classes=2, first=5)
     shutil.copy(tmp_path / "test/class5/0.png", tmp_path / "Train/fruit/class0/leak.png")
-    data = load_dataset(Data(root=tmp_path))
+    data = load_splits(Data(root=tmp_path))
     assert labels(data.train) == {"fruit/class0", "fruit/class1"}
     assert (len(data.train), len(data.test.items), data.in_train_and_test) == (10, 10, 1)
 
@@ -55,18 +56,18 @@ def test_a_class_may_be_called_train(tmp_path):
 def test_loose_images_among_class_folders_are_ambiguous(tmp_path):
     flat_folder(class_folders(tmp_path), 1)
     with pytest.raises(DistillkitError, match=r"100\.png"):
-        load_dataset(Data(root=tmp_path))
-    assert load_dataset(Data(root=tmp_path, labelled=False)).kind == "unlabelled"
+        load_splits(Data(root=tmp_path))
+    assert load_splits(Data(root=tmp_path, labelled=False)).task.name == "unlabelled"
 
 
 def test_unreadable_images_are_left_out_up_to_a_limit(tmp_path):
     class_folders(tmp_path)
     (tmp_path / "class0/0.png").write_bytes(b"")
-    data = load_dataset(Data(root=tmp_path))
-    assert list(data.unreadable) == [str(tmp_path / "class0/0.png")] and data.size == 39
+    data = load_splits(Data(root=tmp_path))
+    assert list(data.unreadable) == [str(tmp_path / "class0/0.png")] and len(data.items) == 39
     (tmp_path / "class1/0.png").write_bytes(b"junk")
     with pytest.raises(DistillkitError, match="over 1% of the 40 images"):
-        load_dataset(Data(root=tmp_path))
+        load_splits(Data(root=tmp_path))
 
 
 CLEAN = "path,label,split,role\nsub/a.png,007,train,\nsub/é.png,NA,test,query\nsub/a b.png,7,test,gallery\n"
@@ -173,7 +174,7 @@ def test_inshop(tmp_path):
     (tmp_path / "Eval").mkdir()
     lines = ["4", "image_name item_id evaluation_status", *("   ".join(row) for row in rows), "img/d.jpg id_3 gallery"]
     (tmp_path / "Eval/list_eval_partition.txt").write_text("\n".join(lines))
-    data = load_dataset(Data(layout="inshop", root=tmp_path))
+    data = load_splits(Data(layout="inshop", root=tmp_path))
     assert (len(data.train), len(data.test.queries), len(data.test.gallery), data.test.same_images) == (1, 1, 2, False)
 
 
@@ -184,7 +185,7 @@ def test_copies_merge_identical_originals_and_check_their_ground_truth(tmp_path)
     shutil.copy(tmp_path / "references/10.png", tmp_path / "references/twin.png")
     truth = tmp_path / "ground_truth.csv"
     truth.write_text("query,reference,edits\n20.png,twin.png,crop+jpeg\n21.png,11.png,\n22.png,,grey\n")
-    data = load_dataset(Data(layout="copies", root=tmp_path))
+    data = load_splits(Data(layout="copies", root=tmp_path))
     assert data.labels.tolist() == [0, 1, 2] and len(data.test.gallery) == 3
     assert [query.label for query in data.test.queries] == [
         data.test.gallery[0].label,
@@ -194,11 +195,11 @@ def test_copies_merge_identical_originals_and_check_their_ground_truth(tmp_path)
     assert data.test.queries[0].edits == ("crop", "jpeg")
     truth.write_text("query,reference\n20.png,10.png\n\n21.png,gone.png\n")
     with pytest.raises(DistillkitError, match=r"line 4: the reference 'gone\.png'"):
-        load_dataset(Data(layout="copies", root=tmp_path))
+        load_splits(Data(layout="copies", root=tmp_path))
 
 
 def test_the_demo_set():
-    data = load_dataset(Data(layout="demo"))
+    data = load_splits(Data(layout="demo"))
     assert len(labels(data.train)) > 50 < len(labels(data.test.items))
     assert not labels(data.train) & labels(data.test.items)
 
@@ -216,15 +217,15 @@ def test_an_unknown_split_folder_is_not_taken_for_classes(tmp_path):
     for name in ("train", "eval"):
         class_folders(tmp_path / name, classes=3)
     with pytest.raises(DistillkitError, match="train folder beside eval"):
-        load_dataset(Data(root=tmp_path))
+        load_splits(Data(root=tmp_path))
 
 
 def test_identical_held_out_files_count_once(tmp_path):
     class_folders(tmp_path / "train"), class_folders(tmp_path / "val", 3, first=20)
-    clean = load_dataset(Data(root=class_folders(tmp_path / "test", 3, first=10).parent))
+    clean = load_splits(Data(root=class_folders(tmp_path / "test", 3, first=10).parent))
     for copy in ("test/class10/copy.png", "test/class11/copy.png", "val/class20/copy.png"):
         shutil.copy(tmp_path / "test/class10/0.png", tmp_path / copy)
-    dataset = load_dataset(Data(root=tmp_path))
+    dataset = load_splits(Data(root=tmp_path))
     assert dataset.test == clean.test and dataset.val == clean.val and dataset.summary()["repeated"] == 3
 
 
@@ -233,6 +234,6 @@ def test_a_query_with_a_gallery_images_bytes_is_left_out(tmp_path):
     shutil.copy(tmp_path / "class0/1.png", tmp_path / "copy.png")
     rows = [f"class{c}/{n}.png,{c},test,{'gallery' if n else 'query'}" for c in range(2) for n in range(3)]
     (tmp_path / "manifest.csv").write_text("\n".join(["path,label,split,role", "copy.png,0,test,query", *rows]))
-    dataset = load_dataset(Data(layout="manifest", root=tmp_path))
+    dataset = load_splits(Data(layout="manifest", root=tmp_path))
     assert (len(dataset.test.queries), len(dataset.test.gallery)) == (2, 4)
     assert dataset.repeated == [str(tmp_path / "copy.png")]

@@ -7,7 +7,8 @@ from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
 from distillkit import DistillkitError, copy_metrics, retrieval_metrics
 from distillkit.evaluation import retrieval
-from distillkit.evaluation.neighbours import best_matches, nearest
+from distillkit.evaluation.neighbours import nearest
+from distillkit.evaluation.ranking import ArrayGallery, rank, rank_others
 from distillkit.evaluation.significance import paired_difference, winner
 
 
@@ -95,7 +96,7 @@ def test_recall_at_p90_looks_past_an_early_mistake():
 
 def test_a_query_is_never_its_own_neighbour_even_among_twins():
     vectors = np.array([[0.0], [0], [0], [0], [5]])
-    found = nearest(vectors, vectors, 2, leave_out_own=True)
+    found = rank_others(vectors, ArrayGallery(vectors, unit=False), 2)
     assert found.shape == (5, 2) and not (found == np.arange(5)[:, None]).any()
 
 
@@ -116,12 +117,12 @@ def test_score_normalisation_leaves_out_the_querys_own_source():
     query, source, strangers = vectors[:1], vectors[1:2], vectors[2:]
     expected = (query @ source.T).item() - np.sort(strangers @ query[0])[-3:].mean()
     for background in (strangers, vectors[1:]):
-        assert best_matches(query, source, 1, True, background)[0].item() == pytest.approx(expected, abs=1e-6)
+        assert rank(query, ArrayGallery(source), 1, background).scores.item() == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_look_alike_in_the_background_does_not_overtake_the_source():
     query, source, look_alike, *strangers = np.array([[1, 0, 0], [0.9, 0.436, 0], [0.85, 0, 0.527], *[[0, -1, 0]] * 3])
-    places = best_matches(query[None], np.stack([source, look_alike]), 2, True, np.stack([look_alike, *strangers]))[1]
+    places = rank(query[None], ArrayGallery(np.stack([source, look_alike])), 2, np.stack([look_alike, *strangers])).ids
     assert places.tolist() == [[0, 1]]
 
 

@@ -4,6 +4,7 @@ import pytest
 from helpers import PLUGINS, TINY, encoder
 
 from distillkit import DistillkitError, check, run
+from distillkit.models.stages import matrices, matrices_of_stages
 from distillkit.training import rehearsal
 
 TROUBLE = {"phases.distill.losses.trouble.type": f"{PLUGINS}:Trouble"}
@@ -20,8 +21,8 @@ def test_a_copy_at_a_size_that_the_backbone_cannot_take(recipe, tmp_path, backbo
 @pytest.mark.parametrize("backbone", ["resnet18", "densenet121", "vgg11", "resnet50_clip", "test_vit"])
 def test_the_stages_freeze_their_own_matrices_in_order(backbone):
     model = encoder(backbone, 64, pool="gem")
-    places = {id(weight): place for place, weight in enumerate(model.backbone_weights().values())}
-    stages = [[places[id(weight)] for weight in model.weights_of_stages([stage])] for stage in (1, 2, 3, 4)]
+    places = {id(weight): place for place, weight in enumerate(matrices(model.backbone.modules()))}
+    stages = [[places[id(weight)] for weight in matrices_of_stages(model.backbone, [stage])] for stage in (1, 2, 3, 4)]
     in_order = [place for stage in stages for place in stage]
     assert in_order == list(range(len(in_order))) and all(stages[:3])
     assert bool(stages[3]) == (backbone != "vgg11")  # whose last stage is a pooling

@@ -4,14 +4,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import PLUGINS, TINY, class_folders, cli, picture, read_log, snapshot
+from helpers import PLUGINS, TINY, after_each_step, class_folders, cli, loop_of, picture, read_log, snapshot
 from plugins import own_teacher
 
 from distillkit import DistillkitError, embed, evaluate, load_model, retrieval_metrics, run
 from distillkit.evaluation.own_gallery import OwnGallery
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.training.loop import PhaseLoop
 
 ONLY = {f"phases.distill.losses.{name}": None for name in ("absolute", "relational_ts", "relational_ss")}
 
@@ -33,9 +32,9 @@ def test_the_run_folder(finished, recipe):
 
 
 def test_the_scores_are_those_of_the_saved_models(finished, recipe):
-    items = Setup.of(load_recipe(recipe)).resources.dataset.test.items
+    items = Setup(load_recipe(recipe)).data.splits.test.items
     student, teacher = (
-        load_model(finished / role).embed(item.path for item in items) for role in ("student", "teacher")
+        load_model(finished / role).embed(item.key for item in items) for role in ("student", "teacher")
     )
     labels = [item.label for item in items]
     reported = json.loads((finished / "metrics.json").read_text())["retrieval"]["asymmetric"]["map"]
@@ -93,12 +92,14 @@ def test_losses_from_a_module_and_an_entry_point(recipe, tmp_path, monkeypatch):
 def test_a_plugins_parameters_learn(recipe, tmp_path):
 
     seen = []
-    setup = Setup.of(load_recipe(recipe, {"phases.teacher": None, "phases.distill.losses.q.type": f"{PLUGINS}:Queue"}))
+    setup = Setup(load_recipe(recipe, {"phases.teacher": None, "phases.distill.losses.q.type": f"{PLUGINS}:Queue"}))
     run_setup(
         setup,
         tmp_path,
-        watch=lambda loop: seen.append(
-            (loop.objective.losses["q"].head.weight.clone(), len(loop.objective.losses["q"].queue))
+        watchers=after_each_step(
+            lambda loop: seen.append(
+                (loop.objective.losses["q"].head.weight.clone(), len(loop.objective.losses["q"].queue))
+            )
         ),
     )
     assert not torch.equal(seen[0][0], seen[-1][0]) and [length for _, length in seen] == [6, 11, 16, 20]
@@ -175,7 +176,7 @@ def test_copies_from_a_folder_of_originals(finished_copies):
     assert len(terms) == 5 and sum(terms) == pytest.approx(read_log(finished_copies)[0]["loss"])
     student = load_model(finished_copies / "student")
     assert student.spec.preprocessing.crop_fraction is None and student.background.shape == (21, 16)
-    assert student.encoder.projection.in_features == sum(student.encoder.stage_channels()[1:])
+    assert student.encoder.postprocess[0].linear.in_features == sum(student.encoder.stage_channels()[1:])
     assert student.spec.space != space(finished_copies / "teacher")
 
 
@@ -188,13 +189,12 @@ def test_copies_with_a_frozen_teacher_and_unnormalised_vectors(copies_recipe, fi
 def test_the_full_size_multi_head_recipe_takes_steps(originals, tmp_path):
 
     random = {"teacher.pretrained": False, "student.pretrained": False, "data.test_fraction": 0.85}
-    setup = Setup.of(
-        load_recipe("copies/multi-head", random | {"data.root": originals, "phases.joint": {"steps": 2, "batch": 2}})
-    )
-    before = {role: network.fingerprint() for role, network in setup.networks.items()}
-    list(PhaseLoop("joint", setup.networks, setup.resources).run())
-    assert setup.networks["teacher"].spec.dim == 2048
-    assert all(network.fingerprint() != before[role] for role, network in setup.networks.items())
+    overrides = random | {"data.root": originals, "phases.joint": {"steps": 2, "batch": 2}}
+    loop = loop_of("copies/multi-head", "joint", overrides=overrides)
+    before = {role: network.fingerprint() for role, network in loop.networks.items()}
+    list(loop.run())
+    assert loop.networks["teacher"].spec.dim == 2048
+    assert all(network.fingerprint() != before[role] for role, network in loop.networks.items())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,17 +7,17 @@ import pytest
 from helpers import class_folders, cli, flat_folder, write_yaml
 
 from distillkit import DistillkitError, compare, evaluate, load_model, retrieval_metrics, run, tune
-from distillkit.data.dataset import load_dataset
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.schema import Data
 from distillkit.report.comparison import RowResults, comparison_table, summarise
+from distillkit.tasks.splits import load_splits
 
 
 @pytest.mark.parametrize("size", [24, 48])
 def test_the_baselines_get_the_students_framing(recipe, photos, tmp_path, size):
     metrics = run(recipe, tmp_path, {"student": {"size": size, "zoom": 2}})
-    items = load_dataset(Data(root=photos)).test.items
-    paths, labels = [item.path for item in items], [item.label for item in items]
+    items = load_splits(Data(root=photos)).test.items
+    paths, labels = [item.key for item in items], [item.label for item in items]
     teacher = load_model(tmp_path / "teacher")
     zoomed = TorchModel(teacher.encoder.variant(teacher.spec.preprocessed(size=size, crop_fraction=0.875 / 2)))
     expected = retrieval_metrics(zoomed.embed(paths), labels, teacher.embed(paths), labels, same_images=True)
@@ -39,7 +39,7 @@ def test_a_whitened_student_is_not_scored_against_the_teachers_gallery(recipe, t
 def test_evaluate_leaves_out_only_the_training_photo(finished, photos, tmp_path):
     folder, other = shutil.copytree(finished, tmp_path / "run"), class_folders(tmp_path / "other", first=50)
     clean = evaluate(folder, {"data.root": other})
-    shutil.copy(load_dataset(Data(root=photos)).train[0].path, other / "class50/seen.png")
+    shutil.copy(load_splits(Data(root=photos)).train[0].key, other / "class50/seen.png")
     found = evaluate(folder, {"data.root": other})
     assert found["retrieval"] == clean["retrieval"]
     assert (found["data"]["queries"], found["data"]["trained_on_left_out"]) == (40, 1)
@@ -50,7 +50,7 @@ def test_evaluate_leaves_out_only_the_training_photo(finished, photos, tmp_path)
 
 def test_evaluate_leaves_a_training_original_out_of_new_ones(finished_copies, originals, tmp_path):
     folder, other = shutil.copytree(finished_copies, tmp_path / "run"), flat_folder(tmp_path / "other", 10, 500)
-    shutil.copy(load_dataset(Data(layout="copies", root=originals)).train[0].path, other / "seen.png")
+    shutil.copy(load_splits(Data(layout="copies", root=originals)).train[0].key, other / "seen.png")
     assert evaluate(folder, {"data.root": other})["data"]["test_images"] == 10
 
 

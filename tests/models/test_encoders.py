@@ -12,8 +12,10 @@ from torchvision import transforms
 from distillkit import DistillkitError, load_model
 from distillkit.models.build import build_encoder
 from distillkit.models.packing import PackedConv
+from distillkit.models.pooling import GeM
 from distillkit.models.projection import principal_components, whitening
 from distillkit.models.saved import save_encoder
+from distillkit.models.spec import PartSpec
 from distillkit.models.torch_model import TorchModel, as_images, frozen_copy
 from distillkit.recipe.schema import Teacher
 
@@ -125,9 +127,9 @@ def test_packed_convolutions_give_the_plain_result_at_any_batch_and_after_pickli
 @pytest.mark.parametrize("power", [1, 3])
 def test_earlier_stages_are_pooled_as_the_model_says(power):
     model, images = encoder(pool="avg"), torch.rand(2, 3, 32, 32)
-    model.describe(extra_stages=(2, 3))
-    if power == 3:
-        model.pool_all_by_gem()
-    pooled, maps = model.pooled(images, stages=True)
+    pooling, spec = (GeM(), PartSpec(type="gem")) if power == 3 else (model.pooling, model.spec.pool)
+    model.set_pooling(pooling, spec, (2, 3), spec.type)
+    output = model(images, stages=True)
+    pooled, maps = output.raw, output.maps
     parts = [torch.nn.functional.normalize(stage.pow(power).mean((2, 3)).pow(1 / power)) for stage in maps[1:]]
     torch.testing.assert_close(pooled, torch.cat(parts, 1), atol=1e-5, rtol=0)

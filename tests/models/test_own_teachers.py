@@ -18,6 +18,7 @@ from distillkit import DistillkitError, export, load_model, run
 from distillkit.models.build import build_encoder
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.schema import Teacher
+from distillkit.training.run_models import give_own_space
 from distillkit.views.plan import ViewPlan
 from distillkit.views.render import render
 
@@ -104,6 +105,7 @@ def test_the_weights_in_a_frozen_graph_decide_its_space(tmp_path):
         "    return module, {'size': 16, 'mean': (0, 0, 0), 'std': (1, 1, 1)}"
     )
     first, second = (build_encoder(Teacher(backbone=f"{tmp_path}/mine.py:teacher"), False) for _ in range(2))
+    give_own_space(first), give_own_space(second)
     assert first.spec.space != second.spec.space
 
 

@@ -7,7 +7,7 @@ from distillkit import DistillkitError
 from distillkit.errors import RecipeError
 from distillkit.experiments.setup import load_recipe
 from distillkit.experiments.validation import resolve_recipe
-from distillkit.recipe.layers import file_layers, flatten_layers, override_layer, parse_overrides, shipped_recipes
+from distillkit.recipe.layers import flatten_layers, override_layer, parse_overrides, recipe_layers, shipped_recipes
 from distillkit.recipe.plugins import import_object, source_digest
 from distillkit.recipe.suite import read_rows
 from distillkit.recipe.text import parse_yaml, to_yaml
@@ -153,7 +153,7 @@ def test_yaml_as_people_write_it():
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(DistillkitError, match=message):
-        file_layers(tmp_path / "recipe.yaml")
+        recipe_layers(tmp_path / "recipe.yaml")
 
 
 leaves = (

@@ -148,7 +148,7 @@ def test_a_large_gallery_is_compressed_and_still_finds_its_neighbours(finished, 
         assert "unverified" in result.stderr
         with Index(tmp_path / "index") as opened:
             found = opened.search_embeddings(vectors[4000:], 10)
-            assert type(opened._structure[1]).__name__ == kind
+            assert type(opened._gallery._index).__name__ == kind
         exact = np.argsort(-vectors[4000:] @ vectors[:count].T)[:, :10]
         assert np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches]) >= 0.95
     for scene in (1, 2):  # the second time, an entry leaves the compressed lists
@@ -168,7 +168,7 @@ def test_codes_that_are_too_coarse_give_way_to_finer_ones(finished, gallery, tmp
     index(finished / "teacher", tmp_path / "own.npz", tmp_path / "index")
     with Index(tmp_path / "index") as opened:
         opened.search(picture(1))
-        assert type(opened._structure[1]).__name__ == "IndexIVFScalarQuantizer"
+        assert type(opened._gallery._index).__name__ == "IndexIVFScalarQuantizer"
 
 
 def test_calibration_sets_the_false_match_rate_and_goes_stale(finished_copies, gallery, tmp_path):
@@ -204,7 +204,7 @@ def test_duplicate_groups(finished, built, gallery):
 
 @pytest.mark.parametrize("factory", ["auto", "IVF64,Flat"])
 def test_a_batch_of_queries_gets_each_ones_own_answer(finished_copies, tmp_path, monkeypatch, factory):
-    monkeypatch.setattr("distillkit.search.index.ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("distillkit.evaluation.ranking.VECTORS_AT_ONCE", 100)
     vectors = np.random.default_rng(0).normal(size=(230, 16)).astype(np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     np.savez(tmp_path / "own.npz", embeddings=vectors[:200], paths=np.arange(200).astype(str))

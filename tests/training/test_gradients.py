@@ -4,21 +4,16 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import PLUGINS, encoder
+from helpers import PLUGINS, encoder, loop_of
 
-from distillkit.experiments.setup import Setup, load_recipe
-from distillkit.training.loop import PhaseLoop
 from distillkit.training.optimiser import one_cycle
 
 MIXED = {"phases.distill.losses.queue.type": f"{PLUGINS}:Queue", "phases.distill.losses.maps.type": f"{PLUGINS}:Stages"}
 
 
 def loop_for(recipe, phase, **overrides):
-    setup = Setup.of(load_recipe(recipe, overrides))
     networks = {"teacher": encoder(size=48, pool="gem", dim=16), "student": encoder(size=32, pool="avg", dim=16)}
-    return PhaseLoop(
-        phase, {role: net.place(setup.resources.device) for role, net in networks.items()}, setup.resources
-    )
+    return loop_of(recipe, phase, networks, overrides)
 
 
 def gradient_of(loop):
@@ -28,7 +23,7 @@ def gradient_of(loop):
 
 def computed(loop):
     torch.manual_seed(0)
-    terms, _ = loop.gradients.compute(loop.batches.load(0), 0)
+    terms, _ = loop.gradients.set_for(loop.batches.load(0), 0)
     return terms["loss"].item(), gradient_of(loop)
 
 
@@ -83,12 +78,12 @@ def test_cuda_gives_the_cpus_gradient(recipe, precision, compiled):
     assert_close(computed(loop_for(recipe, "distill", **runtime)), plain(loop_for(recipe, "distill")), 0.1)
 
 
-def test_running_out_of_memory_shrinks_the_pieces(recipe, monkeypatch):
+def test_running_out_of_memory_shrinks_the_micro_batches(recipe, monkeypatch):
     overrides = MIXED | {"phases.distill.losses.trouble.type": f"{PLUGINS}:Trouble"}
     expected = computed(loop_for(recipe, "distill", **overrides))
     monkeypatch.setenv("TROUBLE", "memory@0")
     assert_close(computed(loop := loop_for(recipe, "distill", **overrides)), expected, 1e-4)
-    assert loop.gradients.piece <= 2
+    assert loop.gradients.micro_batch <= 2
 
 
 def test_a_frozen_teacher_and_all_statistics_stay_put(recipe):
@@ -126,7 +121,7 @@ def test_the_update_is_plain_adamw(recipe):
 
 
 def test_uncoupled_views_differ(recipe):
-    views = loop_for(recipe, "distill", **{"phases.distill.views.coupled": False}).batches.load(0).views
+    views = loop_for(recipe, "distill", **{"phases.distill.views.coupled": False}).batches.load(0).draws
     assert not np.allclose(views["teacher"]["crop"]["box"], views["student"]["crop"]["box"])
 
 

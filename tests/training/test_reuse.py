@@ -4,30 +4,28 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import encoder, picture, save
+from helpers import encoder, loop_of, picture, save
 
 from distillkit import load_image
 from distillkit.cache import Cache
 from distillkit.data import decoded
 from distillkit.data.items import Item
-from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.files import digest, file_digest
 from distillkit.training import targets
-from distillkit.training.loop import PhaseLoop
 
 REUSE = {"phases.distill.reuse": 3, "phases.distill.steps": 6}
 
 
 @pytest.fixture
 def teacher_passes(monkeypatch, cold_cache):
-    passes, compute = [], targets.FrozenTeacher._compute
-    monkeypatch.setattr(targets.FrozenTeacher, "_compute", lambda *given: passes.append(1) or compute(*given))
+    passes, compute = [], targets.FrozenTeacher._embed
+    monkeypatch.setattr(targets.FrozenTeacher, "_embed", lambda *given: passes.append(1) or compute(*given))
     return passes
 
 
 def loop_for(recipe, overrides, teacher=None):
     networks = {"teacher": teacher or encoder(size=48, dim=16), "student": encoder(dim=16)}
-    return PhaseLoop("distill", networks, Setup.of(load_recipe(recipe, REUSE | overrides)).resources)
+    return loop_of(recipe, "distill", networks, REUSE | overrides)
 
 
 def trained(recipe, overrides, teacher=None):
@@ -59,7 +57,7 @@ def test_a_changed_image_is_noticed_despite_its_old_timestamp(recipe, photos, te
     monkeypatch.setattr("distillkit.data.inspection.SETTLED_NANOSECONDS", 0)
     overrides = {"data.root": shutil.copytree(photos, tmp_path / "photos")}
     trained(recipe, overrides)
-    path = tmp_path / loop_for(recipe, overrides).batches.load(0).items[2].path
+    path = tmp_path / loop_for(recipe, overrides).batches.load(0).items[2].key
     before = path.stat()
     os.utime(save(picture(77), path), ns=(before.st_atime_ns, before.st_mtime_ns))
     trained(recipe, overrides)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PLUGINS, cli, python, read_log, snapshot, write_yaml
+from helpers import PLUGINS, after_each_step, cli, python, read_log, snapshot, write_yaml
 from safetensors.torch import load_file
 
 from distillkit import DistillkitError, run
@@ -89,7 +89,7 @@ def test_a_full_disk_stops_with_the_last_good_checkpoint(recipe, finished, tmp_p
 
     try:
         with pytest.raises(DistillkitError, match=r"cannot write .*checkpoint\.pt: File too large"):
-            run_setup(Setup.of(load_recipe(recipe, EVERY_STEP)), tmp_path, watch=fill_disk)
+            run_setup(Setup(load_recipe(recipe, EVERY_STEP)), tmp_path, watchers=after_each_step(fill_disk))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     run(recipe, tmp_path)
@@ -99,8 +99,8 @@ def test_a_full_disk_stops_with_the_last_good_checkpoint(recipe, finished, tmp_p
 @pytest.mark.parametrize("side", ["train", "test"])
 def test_an_image_that_breaks_during_the_run_is_left_out(recipe, photos, tmp_path, monkeypatch, side):
     overrides = TROUBLE | {"data.root": shutil.copytree(photos, tmp_path / "photos"), "phases.distill.steps": 18}
-    dataset = Setup.of(load_recipe(recipe, overrides)).resources.dataset
-    victim = (dataset.train if side == "train" else dataset.test.items)[0].path
+    dataset = Setup(load_recipe(recipe, overrides)).data.splits
+    victim = (dataset.train if side == "train" else dataset.test.items)[0].key
     monkeypatch.setenv("TROUBLE", f"{victim}@0")
     metrics = run(recipe, tmp_path / "run", overrides)
     assert list(metrics["data"]["unreadable_files"]) == [victim]

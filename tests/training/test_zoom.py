@@ -1,18 +1,25 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import encoder, picture, save
+from helpers import PLUGINS, TINY, after_each_step, encoder, loop_of, picture, save
 from PIL import Image
 
 from distillkit import DistillkitError, check, export, load_model, run
 from distillkit.experiments.run import run_setup
 from distillkit.experiments.setup import Setup, load_recipe
+from distillkit.models.migration import with_zoom
 from distillkit.models.torch_model import TorchModel
-from distillkit.training import zoom
+from distillkit.training.callbacks import zoom_trial as zoom
 from distillkit.training.loop import PhaseLoop
 
 AUTO = {"student": {"zoom": "auto", "size": 24}, "phases.teacher": None, "phases.distill.steps": 21}
+
+
+def zoom_in(student, teacher, factor):
+    student.spec = student.spec.zoomed_into(teacher.spec, factor)
 
 
 def crop_of(model):
@@ -23,13 +30,12 @@ def crop_of(model):
 @pytest.mark.parametrize("cropped", [1, 0])
 def test_the_student_trains_on_the_middle_of_the_teachers_view(recipe, cropped, more):
     steps = {"crop": {"p": cropped, "area": [0.5, 1]}, "jitter": None} | more
-    resources = Setup.of(load_recipe(recipe, {"phases.distill.views.steps": steps})).resources
     networks, seen = (
         {"teacher": encoder(size=64, dim=16, pool="gem"), "student": encoder(size=32, dim=16, pool="gem")},
         [],
     )
-    zoom.set_zoom(networks["student"], networks["teacher"], 2)
-    loop = PhaseLoop("distill", networks, resources)
+    zoom_in(networks["student"], networks["teacher"], 2)
+    loop = loop_of(recipe, "distill", networks, {"phases.distill.views.steps": steps})
     networks["student"].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
     next(loop.run())
     batch = loop.batches.load(0)
@@ -48,7 +54,7 @@ def test_the_zoom_reaches_the_saved_and_the_exported_model(recipe, tmp_path):
 def test_a_zoomed_jpeg_is_decoded_large_enough(tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)
     path, student = save(Image.fromarray(noise).resize((512, 512)), tmp_path / "a.jpg"), encoder(size=32)
-    zoom.set_zoom(student, encoder(size=128), 4)
+    zoom_in(student, encoder(size=128), 4)
     model, pixels = TorchModel(student), []
     model.embed_pixels = lambda given: pixels.append(given.astype(int)) or np.ones((1, model.spec.dim))
     model.embed(path), model.embed(Image.open(path))
@@ -73,7 +79,7 @@ def test_the_trial_tries_every_zoom_and_a_resume_keeps_its_choice(recipe, tmp_pa
     tried, judged = [], []
 
     def watch(loop):
-        tried.append(zoom.zoom_of(loop.networks, loop.resources.recipe))
+        tried.append(loop.networks["student"].spec.preprocessing.zoom)
         if len(tried) in (2, 6, 8):
             raise Stop
 
@@ -81,7 +87,7 @@ def test_the_trial_tries_every_zoom_and_a_resume_keeps_its_choice(recipe, tmp_pa
     overrides = AUTO | {"runtime.checkpoint_seconds": 0}
     for _ in range(3):
         with pytest.raises(Stop):
-            run_setup(Setup.of(load_recipe(recipe, overrides)), tmp_path / "stopped", watch=watch)
+            run_setup(Setup(load_recipe(recipe, overrides)), tmp_path / "stopped", watchers=after_each_step(watch))
     assert tried == pytest.approx([1, 1.25, 1.25, 1.6, 2, 1.6, 1.6, 1.6])
     for name in ("stopped", "calm"):
         run(recipe, tmp_path / name, overrides)
@@ -115,7 +121,9 @@ def test_the_teacher_is_judged_on_the_same_middle(recipe, monkeypatch):
     found = {}
     monkeypatch.setattr(zoom, "choose_zoom", lambda errors, teacher: found.update({z: teacher(z) for z in errors}) or 1)
     networks = {"teacher": encoder(size=64, dim=16, pool="gem"), "student": encoder(size=32, dim=16, pool="gem")}
-    zoom.ZoomTrial(networks, 20, Setup.of(load_recipe(recipe)).resources).before_step(4)
+    loop = loop_of(recipe, "distill", networks, {"phases.distill.steps": 20}, {"trial": (trial := zoom.ZoomTrial())})
+    loop.step = 4
+    trial.before_step(loop)
     assert 0 == found[1].mean() < found[1.25].mean() < found[2].mean()
     assert networks["teacher"].spec.preprocessing.crop_fraction == 0.875
 
@@ -128,8 +136,30 @@ def test_kept_weights_keep_the_zoom_that_they_were_scored_at(recipe, tmp_path, m
 
 
 @pytest.mark.parametrize(("teacher", "student", "expected"), [(1, 0.875, 1), (None, 0.4375, 2), (0.875, 0.7, 1.25)])
-def test_a_saved_student_trains_at_the_zoom_that_it_has(recipe, teacher, student, expected):
-    networks = {"teacher": encoder(), "student": encoder()}
-    for network, crop in zip(networks.values(), (teacher, student)):
-        network.spec = network.spec.preprocessed(crop_fraction=crop)
-    assert zoom.zoom_of(networks, load_recipe(recipe)) == pytest.approx(expected)
+def test_a_student_of_format_3_trains_at_the_zoom_that_its_crop_shows(teacher, student, expected):
+    specs = [encoder(pool=pool).spec.model_copy(update={"format": 3}) for pool in ("avg", "gem")]
+    found = with_zoom(specs[0].preprocessed(crop_fraction=student), specs[1].preprocessed(crop_fraction=teacher))
+    assert found.preprocessing.zoom == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("stored_format", [3, 4])
+def test_a_saved_student_goes_on_at_its_zoom_under_a_teacher_that_crops_nothing(recipe, tmp_path, stored_format):
+    own = {"teacher.backbone": f"{PLUGINS}:own_teacher", "student": TINY | {"size": 24, "zoom": 2}}
+    run(recipe, tmp_path / "first", own)
+    start, seen = tmp_path / "first/student", []
+    if stored_format == 3:
+        spec = json.loads((start / "model.json").read_text())
+        del spec["preprocessing"]["zoom"], spec["projection_dim"], spec["postprocess"]
+        (start / "model.json").write_text(json.dumps(spec | {"format": 3, "pool": "gem", "projected": True}))
+    setup = Setup(
+        load_recipe(recipe, own | {"student": {"weights": start, "size": 24}, "phases.distill.views.steps.pad": {}})
+    )
+    setup.models.initial["student"].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+
+    def compare_views(loop):
+        batch = loop.batches.load(loop.step - 1)
+        whole = batch.render("teacher", batch.rows, loop.networks["teacher"].spec.preprocessing)
+        assert torch.allclose(seen[-1], whole[..., 12:36, 12:36], atol=1e-5)
+
+    metrics = run_setup(setup, tmp_path / "further", watchers=after_each_step(compare_views))
+    assert metrics["phases"]["distill"]["zoom"] == 2 and crop_of(tmp_path / "further/student") == 0.5

@@ -11,7 +11,8 @@ from torchvision.transforms import RandomResizedCrop
 from distillkit.data.items import Item
 from distillkit.models.spec import Preprocessing
 from distillkit.views.colour import shift_hue
-from distillkit.views.plan import STEPS, ViewPlan
+from distillkit.views.plan import ViewPlan
+from distillkit.views.registry import BUILT_IN
 from distillkit.views.render import render
 
 AML = {"crop": {}, "flip": {}, "jitter": {}, "mixup": {"alpha": 2}}
@@ -40,7 +41,7 @@ def test_the_students_view_is_the_teachers_shrunk():
     assert (views_at(plan, 64, seed=1) - teacher).abs().mean() > 0.05
 
 
-@pytest.mark.parametrize("name", [name for name in STEPS if name != "some_of"])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "some_of"])
 def test_each_step_edits_alike_at_both_sizes_and_in_any_piece(name):
     plan = ViewPlan({"first": {"type": "crop"}, name: {"p": 1}}, 2)
     large, unedited = views_at(plan, 128), views_at(ViewPlan({"first": {"type": "crop"}}, 2), 128)

@@ -42,7 +42,7 @@ def with_edited_queries(holdout: Holdout, split_seed: int, folder: Path, workers
         for edited in map_ahead(edit, range(len(originals)), workers):
             queries += edited
             advance()
-    return Holdout("copies", queries, originals[len(absent) :])
+    return Holdout(queries, originals[len(absent) :])
 
 
 def _edit(original: Item, backdrop: Item, has_source: bool, plan: ViewPlan, seed: int, folder: Path) -> list[Item]:

@@ -1,0 +1,63 @@
+"""Scoring a query model against a gallery model on held-out images."""
+
+from typing import Any
+
+import numpy as np
+
+from distillkit.data.items import Holdout, Item
+from distillkit.evaluation.embedder import Embedder
+from distillkit.evaluation.neighbours import cosines, nearest
+from distillkit.evaluation.ranking import ArrayGallery
+from distillkit.models.base import readable_in
+from distillkit.models.encoder import Encoder
+from distillkit.models.postprocessing import background_of
+from distillkit.tasks.base import Embedded, Task
+
+ALIGNED_COSINE = 0.5
+
+
+class Scorer:
+    def __init__(self, task: Task, holdout: Holdout, embedder: Embedder) -> None:
+        self.task, self.holdout, self.embedder = task, holdout, embedder
+        self.own_gallery: tuple[Encoder, np.ndarray] | None = None  # a user's embeddings, in this model's stead
+
+    def embed(self, query_model: Encoder, gallery_model: Encoder) -> Embedded:
+        holdout, unreadable = self.holdout, self.embedder.unreadable
+        gallery = self._embed(gallery_model, holdout.gallery)
+        symmetric = holdout.same_images and query_model is gallery_model
+        queries = gallery if symmetric else self._embed(query_model, holdout.queries)
+        asked = self.task.answerable(holdout, unreadable)
+        kept = [row for row, item in enumerate(holdout.gallery) if item.key not in unreadable]
+        return Embedded(
+            [holdout.queries[row] for row in asked],
+            [holdout.gallery[row] for row in kept],
+            queries[asked],
+            ArrayGallery(gallery[kept], gallery_model.spec.normalize),
+            holdout.same_images,
+            background_of(query_model.postprocess),
+        )
+
+    def _embed(self, model: Encoder, items: list[Item]) -> np.ndarray:
+        if self.own_gallery and model is self.own_gallery[0] and items is self.holdout.gallery:
+            return self.own_gallery[1]
+        return self.embedder(model, items)
+
+    def score(self, embedded: Embedded, teacher: Encoder | None) -> dict[str, Any]:
+        def teachers_own() -> Embedded:
+            assert teacher
+            return self.embed(teacher, teacher)
+
+        return self.task.score(embedded, teachers_own)
+
+    def headline(self, query_model: Encoder, gallery_model: Encoder, teacher: Encoder | None) -> float:
+        return float(self.score(self.embed(query_model, gallery_model), teacher)[self.task.headline])
+
+    def lands_in_space(self, student: Encoder, teacher: Encoder) -> bool:
+        """Whether the student's embedding of an image is near the teacher's, and finds it. Uses no labels."""
+        if student.spec.dim != teacher.spec.dim:
+            return False
+        found, wanted = (self.embedder(model, self.holdout.gallery) for model in (student, teacher))
+        readable = readable_in(found, wanted)
+        found, wanted = found[readable], wanted[readable]
+        own_is_near = (nearest(found, wanted, max(1, len(found) // 20)) == np.arange(len(found))[:, None]).any(1)
+        return bool(cosines(found, wanted).mean() >= ALIGNED_COSINE and own_is_near.mean() >= 0.5)

@@ -1,0 +1,1 @@
+"""What watches or steers the training loop."""
