@@ -14,6 +14,7 @@ from distillkit.files import digest, seed_from
 from distillkit.recipe.loaded_code import loaded_digest
 from distillkit.recipe.plugins import source_digest
 from distillkit.recipe.schema import Options
+from distillkit.views.kornia_step import KorniaStep
 from distillkit.views.registry import BUILT_IN, VIEW_STEPS, SomeOf
 from distillkit.views.step import Drawn, ViewStep
 
@@ -49,7 +50,8 @@ class ViewPlan:
     @cached_property
     def key(self) -> str:
         """Changes with anything but the draw and the count that changes a view."""
-        code = [(source_digest(type(step)), loaded_digest(type(step))) for step in self.steps.values()]
+        classes = (type(step.augmentation if isinstance(step, KorniaStep) else step) for step in self.steps.values())
+        code = [(source_digest(cls), loaded_digest(cls)) for cls in classes]
         return digest(self.settings, self.in_pixels and self.size, code)
 
     def _add(
