@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
-from benchmarks import classes, commands, embedding, metrics, runs, search, training
+from benchmarks import classes, commands, embedding, metrics, runs, search, training, views
 from benchmarks.harness import Settings
 
 PARTS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (training, runs, classes, embedding, metrics, search, commands)
+    for module in (training, views, runs, classes, embedding, metrics, search, commands)
 }
 
 

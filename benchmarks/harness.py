@@ -59,5 +59,7 @@ def save_resnet18(folder: Path) -> None:
     from distillkit.models.build import build_encoder
     from distillkit.models.saved import save_encoder
     from distillkit.recipe.schema import Teacher
+    from distillkit.training.run_models import give_own_space
 
-    save_encoder(build_encoder(Teacher(backbone="resnet18.tv_in1k"), whole_image=False), folder)
+    give_own_space(encoder := build_encoder(Teacher(backbone="resnet18.tv_in1k")))
+    save_encoder(encoder, folder)

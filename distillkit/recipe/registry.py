@@ -48,9 +48,6 @@ class Registry(Generic[T]):
         if reserved := [option for option in self.reserved if option in parameters_of(found)]:
             raise DistillkitError(f"{name} has an option called {reserved[0]!r}, a name that recipes reserve")
 
-    def class_of(self, name: str, entry: Options) -> type[T]:
-        return self.find(str(entry.get("type", name)))
-
     def options_of(self, entry: Options) -> Options:
         return {option: value for option, value in entry.items() if option not in self.reserved}
 
@@ -59,7 +56,7 @@ class Registry(Generic[T]):
 
     def build(self, name: str, entry: Options, key: str) -> T:
         try:
-            cls = self.class_of(name, entry)
+            cls = self.find(str(entry.get("type", name)))
         except DistillkitError as error:
             raise RecipeError(f"{key}: {error}") from None
         return self.construct(cls, self.options_of(entry), key)

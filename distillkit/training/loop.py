@@ -1,13 +1,11 @@
 """The one training loop. It knows no method by name."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distillkit.errors import DistillkitError
 from distillkit.files import seed_from
@@ -24,6 +22,7 @@ from distillkit.training.gradients import Gradients
 from distillkit.training.objective import Objective
 from distillkit.training.optimiser import Optimiser, one_cycle
 from distillkit.training.targets import FrozenTeacher
+from distillkit.training.terms import Terms
 
 COMPILE_REPAYS_VIEWS = 1_000_000
 
@@ -71,8 +70,7 @@ class PhaseLoop:
         self.optimiser = Optimiser(self.gradients.parameters, learning, phase, self.compute.bf16)
         self.logged: dict[str, float] = {}
         self.statistics: dict[str, Any] = {}
-        self._terms: dict[str, Tensor] = {}
-        self._fault: Tensor | None = None  # the first step whose terms were not finite, then those terms
+        self._terms = Terms(name)
         self._stopping = False
         self.callbacks = dict(callbacks or {})
         for callback in self.callbacks.values():
@@ -85,8 +83,7 @@ class PhaseLoop:
     @property
     def terms(self) -> dict[str, float]:
         """The last step's `loss`, its terms and `grad_norm`. Reading them waits for a GPU."""
-        self.check_finite()
-        return {} if self._fault is None else dict(zip(self._terms, self._fault[1:].tolist()))
+        return self._terms.read()
 
     @property
     def seconds(self) -> float:
@@ -107,7 +104,7 @@ class PhaseLoop:
 
     def log(self, **values: Any) -> None:
         """Add numbers to this step's line in log.jsonl, and so to the report and to `runtime.log_to`."""
-        if taken := values.keys() & {"phase", "step", "seconds", "resumed_at", *self._terms}:
+        if taken := values.keys() & {"phase", "step", "seconds", "resumed_at", *self._terms.names}:
             raise DistillkitError(f"a callback logs {min(taken)!r}, a name that the log uses itself")
         self.logged |= {name: float(value) for name, value in values.items()}
 
@@ -117,7 +114,7 @@ class PhaseLoop:
 
     def score(self, split: Literal["val", "test"] = "val") -> float | None:
         """The headline metric of what this phase trains; None without such images. Every rank must call it."""
-        self.check_finite()
+        self._terms.read()
         if not (scorer := self.data.val if split == "val" else self.data.test):
             return None
         teacher = self.networks.get("teacher")
@@ -146,7 +143,7 @@ class PhaseLoop:
             yield
             if self._stopping:
                 break
-        self.check_finite()
+        self._terms.read()
         for name, callback in self.callbacks.items():
             results = (callback.finish(self) or {}).items()
             self.statistics |= {key: value.tolist() if hasattr(value, "tolist") else value for key, value in results}
@@ -157,8 +154,7 @@ class PhaseLoop:
         terms, whole_step = self.gradients.set_for(batch, self.step)
         if (norm := self.optimiser.gradient_norm()) is None:
             raise DistillkitError(f"no loss of the phase {self.name} depends on anything that learns")
-        self._terms = terms | {"grad_norm": norm}
-        self._watch_for_faults()
+        self._terms.record(self.step + 1, terms | {"grad_norm": norm})
         self.optimiser.step(one_cycle(self.step, self.steps, self.phase.warmup))
         torch.manual_seed(seed_from(self.seed, self.step, "after"))  # each rank drew for its own micro-batches
         with torch.no_grad():
@@ -166,19 +162,8 @@ class PhaseLoop:
                 self.objective.losses[name].after_step(whole_step)  # type: ignore[arg-type]
         self.views += len(batch.ids) * self.phase.views.count
 
-    def check_finite(self) -> None:
-        """Raises if any step's terms were not."""
-        if self._fault is None:
-            return
-        step, *values = self._fault.tolist()
-        if bad := [f"{name} = {value}" for name, value in zip(self._terms, values) if not math.isfinite(value)]:
-            raise DistillkitError(
-                f"non-finite loss in the phase {self.name}, step {step:.0f}: {', '.join(bad)}. "
-                "Lower the learning rate or check the loss; the last checkpoint is untouched"
-            )
-
     def state(self) -> dict[str, Any]:
-        self.check_finite()
+        self._terms.read()
         callbacks = {name: callback.state_dict() for name, callback in self.callbacks.items()}
         for name, state in callbacks.items():
             check_storable(state, f"the state of the callback {name}")
@@ -219,12 +204,3 @@ class PhaseLoop:
             loss.setup(context)
         self.objective.place(self.compute.device)
         self.compute.world.broadcast([*self.objective.modules.parameters(), *self.objective.modules.buffers()])
-
-    def _watch_for_faults(self) -> None:
-        """Keeps the evidence on the device, so that no step waits for a GPU."""
-        values = torch.stack([torch.full_like(self._terms["grad_norm"], self.step + 1), *self._terms.values()])
-        if self._fault is not None and self._fault.shape == values.shape:
-            values = torch.where(self._fault.isfinite().all(), values, self._fault)
-        self._fault = values
-        if values.device.type == "cpu":
-            self.check_finite()

@@ -76,4 +76,4 @@ def _try_phase(name: str, models: RunModels) -> None:
 def _take_step(loop: PhaseLoop) -> None:
     if batch := loop.batches.load(0):
         loop.train_on(batch)
-        loop.check_finite()
+        loop.state()  # raises if the loss was not finite
