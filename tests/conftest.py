@@ -3,6 +3,7 @@ from helpers import AML, COPIES, class_folders, flat_folder, write_yaml
 from hypothesis import settings
 
 from distillkit import run
+from distillkit.recipe import plugins
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -13,6 +14,12 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DISTILLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_trusted():
+    """What one test gives from Python would stay trusted in the next."""
+    plugins._given.clear()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import read_log, snapshot
+from helpers import picture, read_log, snapshot
 
 from distillkit import DistillkitError, Index, compare, evaluate, index, load_model, run
 from distillkit.models.saved import load_encoder
@@ -99,6 +99,31 @@ def test_an_interrupted_run_resumes_on_its_own_list_of_images(project):
     for name in wanted:
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-4)
     assert not list(project.rglob("*.kept-*"))
+
+
+@pytest.mark.parametrize("step", [2, 9])
+def test_a_run_resumes_within_and_after_its_zoom_trial_with_its_best_weights(tmp_path, step):
+    """Its student came with a background, and its best weights are from before the interruption."""
+    folder = unpack("release-0.2.0-zoom", tmp_path)
+    expected = json.loads((folder / "finished/metrics.json").read_text())["phases"]["distill"]
+    found = run(folder / "recipe.yaml", folder / f"stopped-{step}")["phases"]["distill"]
+    assert [line["resumed_at"] for line in read_log(folder / f"stopped-{step}") if "resumed_at" in line] == [step]
+    assert (found["kept_step"], found["zoom"]) == (expected["kept_step"], expected["zoom"])
+    assert found["validation"] == pytest.approx(expected["validation"])
+    losses = (
+        [line["loss"] for line in read_log(folder / name) if "loss" in line] for name in (f"stopped-{step}", "finished")
+    )
+    assert next(losses) == pytest.approx(next(losses), rel=1e-3)
+    ours, theirs = (load_model(folder / name / "student").embed(picture(1)) for name in (f"stopped-{step}", "finished"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_whitened_model_keeps_its_embeddings_background_and_fingerprint(tmp_path):
+    folder = unpack("release-0.2.0-zoom", tmp_path)
+    expected, model = json.loads((folder / "expected.json").read_text()), load_model(folder / "start")
+    np.testing.assert_allclose(model.embed(folder / "photos/class0/0.png")[0], expected["embedding"], atol=1e-4)
+    assert model.background.tolist() == expected["background"]
+    assert model.spec.space.endswith(load_encoder(folder / "start").fingerprint()[:12])
 
 
 def test_a_finished_run_stays_as_it_is_and_is_scored_again_on_its_own_split(project):

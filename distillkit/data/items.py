@@ -7,6 +7,8 @@ import numpy as np
 from distillkit.data.source import ImageSource
 from distillkit.files import digest
 
+UNKNOWN_FILE = "unknown"
+
 
 @dataclass(slots=True)
 class Item(ImageSource):
@@ -18,11 +20,13 @@ class Item(ImageSource):
     edits: tuple[str, ...] = ()
     digest: str = ""  # of its bytes
     aspect: float = 1.0  # width / height, upright
+    origin: str = ""  # where its bytes are no file's: the digest of the file that it came from, or UNKNOWN_FILE
 
 
 def short_digests(items: list[Item]) -> np.ndarray:
-    """Enough to tell later whether a model was trained on an image."""
-    return np.array([int(item.digest[:15], 16) for item in items], dtype=np.int64)
+    """Enough to tell later whether a model was trained on an image. Those of bare pixels are negative."""
+    digests = (f"-{item.digest}" if item.origin == UNKNOWN_FILE else item.origin or item.digest for item in items)
+    return np.array([int(text[:15], 16) for text in digests], dtype=np.int64)
 
 
 def fingerprint(items: list[Item]) -> str:

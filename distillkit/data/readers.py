@@ -19,7 +19,7 @@ PUBLISHED: dict[str, Callable[[Path], list[Item]]] = {
 
 def list_items(data: Data, cache: Path | None = None, by_content: bool = True) -> list[Item]:
     if data.dataset:
-        return read_dataset(data.dataset)
+        return read_dataset(data.dataset, data.labelled and data.layout != "copies")
     readers = PUBLISHED | {
         "folders": lambda root: layouts.read_folders(root, data.labelled, by_content),
         "manifest": lambda root: layouts.read_manifest(root, data.labelled),

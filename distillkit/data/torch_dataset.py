@@ -3,22 +3,26 @@
 import io
 import os
 import threading
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Mapping, Sized
 from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torchvision.datasets.folder import ImageFolder, default_loader
 
-from distillkit.console import progress
+from distillkit.console import log, progress
 from distillkit.data.images import load_image
-from distillkit.data.items import Item
+from distillkit.data.items import UNKNOWN_FILE, Item
 from distillkit.data.layouts import SPLITS
 from distillkit.errors import DistillkitError, UnreadableImage, shortened
-from distillkit.files import stream_digest
+from distillkit.files import file_digest, stream_digest
 from distillkit.recipe.plugins import import_object
 
 Reference = str | dict[str, str]  # one, or one for each split
+LABEL_KEYS = ("label", "labels", "target")
 READ_TWICE = 16
 _turn = threading.RLock()  # a DataLoader never calls one Dataset from two threads, so few are safe for that
 
@@ -39,7 +43,11 @@ class _Datasets:
         for name, dataset in self.by_name.items():
             if isinstance(found, Mapping) and name not in SPLITS:
                 raise DistillkitError(f"data.dataset: the splits must be train, val and test, not {name!r}")
-            if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            if (
+                not isinstance(dataset, Sized)
+                or not hasattr(dataset, "__getitem__")
+                or isinstance(dataset, IterableDataset)
+            ):
                 raise DistillkitError(f"data.dataset: it needs a length and an index, which {type(dataset)} lacks")
 
     def __reduce__(self) -> tuple[type, tuple[Reference]]:
@@ -49,7 +57,7 @@ class _Datasets:
         with _turn:
             sample = self.by_name[name][row]
         if isinstance(sample, Mapping) and "image" in sample:
-            return sample["image"], sample.get("label")
+            return sample["image"], next((sample[key] for key in LABEL_KEYS if key in sample), None)
         if isinstance(sample, tuple | list):
             return sample[0], sample[1] if len(sample) > 1 else None
         return sample, None
@@ -60,7 +68,7 @@ class _Datasets:
             return image if isinstance(image, bytes) else _encoded(_as_picture(image, f"{name}[{row}]"))
 
 
-def read_dataset(reference: Reference) -> list[Item]:
+def read_dataset(reference: Reference, labelled: bool) -> list[Item]:
     datasets, items = _Datasets(reference), []
     for name, dataset in datasets.by_name.items():
         with progress("reading the dataset", len(dataset)) as advance:
@@ -72,13 +80,16 @@ def read_dataset(reference: Reference) -> list[Item]:
                         "distillkit draws its own views, so that both networks get the same"
                     )
                 advance()
+    if labelled and items and items[0].label is None:
+        log.warning("the dataset's samples have no label, so its images count as unlabelled")
     return items
 
 
 def _item(datasets: _Datasets, name: str, row: int) -> Item:
     item = Item(f"{name}[{row}]", None, SPLITS.get(name), read=partial(datasets.read, name, row))
     try:
-        image, label = datasets.sample(name, row)
+        folder, place = _unwrapped(datasets.by_name[name], row)
+        image, label = folder.samples[place] if _only_loads_files(folder) else datasets.sample(name, row)
         item.label = _as_label(label, item.key)
         if isinstance(image, str | os.PathLike):
             return Item(os.path.abspath(image), item.label, item.split)
@@ -86,11 +97,27 @@ def _item(datasets: _Datasets, name: str, row: int) -> Item:
             item.length = len(image)
             return item
         picture = _as_picture(image, item.key)
+        item.origin = file_digest(folder.samples[place][0]) if isinstance(folder, ImageFolder) else UNKNOWN_FILE
     except (OSError, UnreadableImage):  # inspecting the item then reports it as unreadable
         return item
     data = _encoded(picture)
     item.digest, item.aspect, item.length = stream_digest(io.BytesIO(data)), picture.width / picture.height, len(data)
     return item
+
+
+def _unwrapped(dataset: Any, row: int) -> tuple[Any, int]:
+    if type(dataset) is Subset:
+        return _unwrapped(dataset.dataset, int(dataset.indices[row]))
+    if type(dataset) is ConcatDataset:
+        part = bisect_right(dataset.cumulative_sizes, row)
+        return _unwrapped(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+    return dataset, row
+
+
+def _only_loads_files(dataset: Any) -> bool:
+    """Then distillkit reads them itself: on all cores, and no larger than it needs."""
+    is_plain = type(dataset) is ImageFolder and dataset.loader is default_loader
+    return is_plain and dataset.transform is None and dataset.target_transform is None
 
 
 def _as_label(label: Any, key: str) -> str | None:

@@ -17,7 +17,8 @@ WARM_UP, TIMED = 2, 9
 
 def gflops(encoder: Encoder) -> float:
     """A multiply and an add count as two. Attention is counted only when it runs as plain products."""
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.no_grad():
+    # The counter follows gradients, and fails without them on a parameter that is a module's input.
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
         encoder(images := encoder.blank(min(fixed_batch(encoder.backbone) or 1, 64)))
     return counter.get_total_flops() / 1e9 / len(images)
 

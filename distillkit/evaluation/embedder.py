@@ -15,6 +15,7 @@ from distillkit.data.items import Item
 from distillkit.files import digest
 from distillkit.models.compute import Compute
 from distillkit.models.encoder import Encoder
+from distillkit.models.saved import probe
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.loaded_code import loaded_digest
 
@@ -23,7 +24,11 @@ def model_key(encoder: Encoder) -> str:
     """All that an encoder's outputs depend on besides the image, the code that runs it included."""
     versions = __version__, torch.__version__, timm.__version__, PIL.__version__
     code = loaded_digest(*dict.fromkeys(map(type, encoder.modules())))
-    return digest(versions, code, encoder.device.type, encoder.fingerprint(), encoder.spec.preprocessing.model_dump())
+    # A plugin's output for a fixed input also shows an edit to any code that it calls.
+    probed = probe(encoder).tolist() if encoder.spec.users_parts else None
+    return digest(
+        versions, code, probed, encoder.device.type, encoder.fingerprint(), encoder.spec.preprocessing.model_dump()
+    )
 
 
 class Embedder:

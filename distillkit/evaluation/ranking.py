@@ -1,4 +1,7 @@
-"""Ranking a gallery for some queries. Evaluation and search both go through `rank`."""
+"""Ranking a gallery for some queries. Search and evaluation both get their best matches from `rank`.
+
+Only mAP does without it: it needs the place of every positive in the whole gallery, and counts those.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol

@@ -90,6 +90,8 @@ def compare(
     if not resolved:
         raise DistillkitError("no row has a valid recipe")
     first = _check_same_data(resolved)
+    if devices and (given := re.search(r"[\w.]+:\w+(?=#\d)", str([recipe.as_plain() for recipe in resolved.values()]))):
+        raise DistillkitError(f"`devices` starts new processes, which cannot get {given[0]}; name it as file.py:NAME")
     lists = (own_list(first, run, run) for run in sorted(folder.glob(f"runs/*/seed{first.seed}-*")))
     unreadable = next((found for found in lists if found is not None), None)
     jobs = [
@@ -134,7 +136,10 @@ def _check_same_data(recipes: dict[str, Recipe]) -> Recipe:
     (first_name, first), *others = recipes.items()
     for name, recipe in others:
         if changes := list(differences(scored(first), scored(recipe), "data")):
-            raise DistillkitError(f"rows must share their data, but from {first_name} to {name}: {'; '.join(changes)}")
+            hint = ". Give them all the same Dataset object" if recipe.data.dataset else ""
+            raise DistillkitError(
+                f"rows must share their data, but from {first_name} to {name}: {'; '.join(changes)}{hint}"
+            )
     return first
 
 

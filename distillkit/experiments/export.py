@@ -122,12 +122,12 @@ class _OwnRun:
     def compare(self, quantised: Model) -> dict[str, float]:
         scorer, settings, metric = self.scoring.data.test, self.scoring.settings, self.scoring.data.task.headline
         query_model, gallery_model = settings[judged_setting(settings) if self.role == "student" else self.role]
-        before = scorer.embed(query_model, gallery_model)
+        before = scorer.embed(query_model, gallery_model, self.scoring.teacher)
         after = replace(before, queries=quantised.embed(before.query_items))
         if query_model is gallery_model:
             rows = after.queries if after.same_images else quantised.embed(after.gallery_items)
             after.gallery = replace(before.gallery, rows=rows)
-        fp32, int8 = (scorer.score(embedded, self.scoring.teacher)[metric] for embedded in (before, after))
+        fp32, int8 = (scorer.task.score(embedded)[metric] for embedded in (before, after))
         return {
             "int8_cosine": float(cosines(after.queries, before.queries).mean()),
             f"{metric}_fp32": fp32,

@@ -96,13 +96,17 @@ def run_setup(
                 networks = load_networks(folder, models.trusted, data.compute.device)
                 return _score_and_report(Scoring(networks, recipe, data), finished["phases"], ledger)
             log.warning("an earlier release scored %s; `distillkit evaluate` scores it by today's rules", folder)
+        trackers = stack.enter_context(Trackers(ledger))
+        start_trackers = partial(trackers.start, recipe.runtime.log_to, recipe.as_plain(), only_new=bool(finished))
         if finished:
             log.info("%s is finished already", folder)
+            world.on_main_process(start_trackers)
+            trackers.catch_up(read_log(folder / LOG))
+            trackers.write_scores(finished["retrieval"])
             return finished
         if not resumes and repays_rehearsal(recipe, len(data.splits.train)):
             rehearse(models)
-        trackers = stack.enter_context(Trackers(ledger))
-        world.on_main_process(lambda: trackers.start(recipe.runtime.log_to, recipe.as_plain()))
+        world.on_main_process(start_trackers)
         phases = Trainer(models, ledger, trackers, watchers).train(setup.teacher_key() if share_teacher else None)
         models.finish()
         world.on_main_process(partial(_save_networks, models.started, ledger))

@@ -45,13 +45,18 @@ class Scoring:
 
     def _may_search(self, student: Encoder, teacher: Encoder) -> bool:
         """One outside the teacher's space is scored there too, if it was meant to land there."""
-        has_left = any(layer.leaves_space for layer in student.postprocess)
+        added = [
+            layer
+            for layer, part in zip(student.postprocess, student.spec.postprocess)
+            if part not in teacher.spec.postprocess
+        ]
+        has_left = any(layer.leaves_space for layer in added)
         whitened = self.recipe.student and self.recipe.student.whiten  # before model format 4, that left no layer
         return student.spec.space == teacher.spec.space or (self.data.task.asymmetric and not has_left and not whitened)
 
     def metrics(self) -> Metrics:
         data, scorer, teacher, settings = self.data, self.data.test, self.teacher, self.settings
-        retrieval = {name: scorer.score(scorer.embed(*models), teacher) for name, models in settings.items()}
+        retrieval = {name: data.task.score(scorer.embed(*models, teacher)) for name, models in settings.items()}
         # The counts are the same in every setting, and the scores are then all fractions.
         counts = {
             key: scores.pop(key) for scores in retrieval.values() for key in list(scores) if key.startswith("queries")
@@ -75,7 +80,7 @@ class Scoring:
     def panels(self) -> list[Panel]:
         judged, phases = judged_setting(self.settings), list(self.recipe.phases.values())
         shown = dict.fromkeys(name for name in ("naive", judged, "teacher") if name in self.settings)
-        embedded = {name: self.data.test.embed(*self.settings[name]) for name in shown}
+        embedded = {name: self.data.test.embed(*self.settings[name], self.teacher) for name in shown}
         panels = query_panels(embedded, judged, self.data.task)
         if not phases:
             return panels
@@ -100,7 +105,10 @@ def count_seen(networks: Mapping[str, Encoder], test: Holdout) -> int:
     digests = short_digests(test.items)
     seen = np.zeros(len(digests), bool)
     for role, network in networks.items():
-        found = np.isin(digests, network.trained_on.numpy())
+        trained_on = network.trained_on.numpy()
+        if len(trained_on) and len(np.unique(np.concatenate([digests, trained_on]) < 0)) > 1:
+            log.warning("a Dataset's pixels do not compare with files, so the %s may have trained on test images", role)
+        found = np.isin(digests, trained_on)
         if (found & ~seen).any():
             log.warning("%d test images were in the %s's training data, so its scores are too good", found.sum(), role)
         seen |= found

@@ -1,6 +1,5 @@
 """From a recipe to checked data and fresh models: all that `run` does before it writes anything."""
 
-import platform
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,15 +14,13 @@ from distillkit.files import digest
 from distillkit.models.backbones import is_function
 from distillkit.models.compute import Compute
 from distillkit.recipe.layers import RecipeLike, override_layer, recipe_layers
-from distillkit.recipe.loaded_code import loaded_digest, running
+from distillkit.recipe.loaded_code import SCHEME, loaded_digest, running
 from distillkit.recipe.plugins import Trusted, import_object, source_digest, trusted_places
 from distillkit.recipe.schema import Recipe
 from distillkit.recipe.values import Keys
 from distillkit.tasks.run_data import RunData
 from distillkit.tasks.splits import load_splits
 from distillkit.training.run_models import RunModels
-
-PYTHON = ".".join(platform.python_version_tuple()[:2])
 
 
 def load_recipe(source: RecipeLike, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -98,7 +95,7 @@ class Setup:
             "images": self.data.splits.fingerprints,
             "starting weights": {role: network.fingerprint() for role, network in self.models.initial.items()},
             "plugin source": sources,
-            **({LOADED_CODE: loaded | {"python": PYTHON}} if loaded else {}),
+            **({LOADED_CODE: loaded | {"python": SCHEME}} if loaded else {}),
         }
         return Identity(values, defaults_of(recipe))
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from distillkit.errors import DistillkitError
 from distillkit.models.backbones import create_backbone
 from distillkit.models.encoder import Encoder
-from distillkit.models.part import build_part
+from distillkit.models.part import build_part, check_per_image
 from distillkit.models.pooling import POOLINGS
 from distillkit.models.saved import load_encoder
 from distillkit.models.spec import USUAL_CROP, ModelSpec
@@ -47,8 +49,7 @@ def _from_backbone(network: Network, teacher: Encoder | None) -> Encoder:
     elif pool.type != "native" and spec.architecture:
         spec = spec.preprocessed(crop_fraction=USUAL_CROP, fit="crop", interpolation="bilinear")
     encoder = Encoder(module, pooling, spec)
-    if pool.code_digest and encoder.features(encoder.blank()).last.ndim == 2:
-        raise DistillkitError(f"{network.backbone} gives vectors, so there is no map for {pool.type} to pool")
+    _check_pooling(encoder)
     return encoder
 
 
@@ -61,11 +62,25 @@ def copy_of_teacher(teacher: Encoder, student: Student) -> Encoder:
     pooling, pool = build_part(POOLINGS, "", student.pool_entry, "pool") if student.pool else (None, spec.pool)
     if pooling and pool != spec.pool:
         encoder.set_pooling(pooling, pool)
-    if pool != spec.pool or student.dim not in (None, spec.dim, spec.projection_dim or "native"):
+    has_head = teacher.projection or any(layer.changes_embeddings for layer in teacher.postprocess)
+    if pool != spec.pool or student.dim not in (None, spec.dim, None if has_head else "native"):
         encoder.reset_head(None if student.dim == "native" else student.dim or spec.dim)
         encoder.describe(space="")
+        _check_pooling(encoder)
     encoder.spec = encoder.spec.preprocessed(interpolation="bilinear")  # as its training views are resized
     return _adjusted(encoder, student)
+
+
+@torch.no_grad()
+def _check_pooling(encoder: Encoder) -> None:
+    if not (pool := encoder.spec.pool).code_digest:
+        return
+    if encoder.features(encoder.blank()).last.ndim == 2:
+        raise DistillkitError(f"{encoder.spec.backbone} gives vectors, so there is no map for {pool.type} to pool")
+    on_cpu = encoder.clone().cpu()  # a GPU's arithmetic depends on the batch
+    images = torch.rand(on_cpu.blank(3).shape, generator=torch.Generator().manual_seed(0))
+    images *= torch.tensor([1, 0.5, 0.1]).view(3, 1, 1, 1)
+    check_per_image(lambda batch: on_cpu.pooling.read(on_cpu.features(batch)), images, f"the pooling {pool.type}")
 
 
 def _adjusted(encoder: Encoder, network: Network) -> Encoder:

@@ -1,12 +1,13 @@
 """What poolings and post-processors share: they are plugins that are saved with a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from distillkit.errors import DistillkitError
 from distillkit.models.spec import PartSpec
 from distillkit.recipe.loaded_code import loaded_digest
 from distillkit.recipe.plugins import find_trusted, source_digest, without_folder
@@ -29,6 +30,19 @@ def build_part(registry: Registry[P], name: str, entry: Options, key: str) -> tu
 def rebuild_part(registry: Registry[P], spec: PartSpec, trusted: Sequence[str], source: object) -> P:
     name = find_trusted(spec.type, trusted, source) if ":" in spec.type else spec.type
     return registry.build(name, spec.options, f"{source}: {spec.type}").eval()
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and bool((found - expected).norm() <= 1e-3 * expected.norm())
+
+
+@torch.no_grad()
+def check_per_image(function: Callable[[Tensor], Tensor], batch: Tensor, name: str) -> None:
+    if not is_close(function(batch[:1].clone()), function(batch.clone())[:1]):
+        raise DistillkitError(
+            f"{name} gives an image another result when it is alone, so a query would not match its gallery. "
+            "It must use no chance, and nothing from the rest of the batch"
+        )
 
 
 def keep_tensors(part: nn.Module) -> None:

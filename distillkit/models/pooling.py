@@ -22,16 +22,20 @@ class Features:
     aspect: float  # the images' height / width
 
     @property
+    def channel_axis(self) -> int:
+        is_last = self.output.ndim == 3 or getattr(self.timm_model, "output_fmt", "") == "NHWC"
+        return self.output.ndim - 1 if is_last else 1
+
+    @property
     def last(self) -> Tensor:
         """(images, channels, height, width), unless the backbone gives vectors."""
         if self.output.ndim != 3:
-            is_channels_last = getattr(self.timm_model, "output_fmt", "") == "NHWC"
-            return self.output.permute(0, 3, 1, 2) if is_channels_last else self.output
+            return self.output.movedim(self.channel_axis, 1)
         patches = self.output[:, getattr(self.timm_model, "num_prefix_tokens", 0) :].transpose(1, 2)
+        # A transformer lists its patches row by row. Where no grid of the image's shape holds them, they stay a column.
         count = patches.shape[2]
-        # A transformer lists its patches row by row. Of the grids that hold them, the one nearest the image's shape.
-        heights = (height for height in range(1, count + 1) if count % height == 0)
-        return patches.unflatten(2, (min(heights, key=lambda height: abs(height**2 / count - self.aspect)), -1))
+        rows = round((count * self.aspect) ** 0.5)
+        return patches.unflatten(2, (rows if count % rows == 0 else count, -1))
 
     @property
     def native(self) -> Tensor:
@@ -54,9 +58,9 @@ class Pooling(nn.Module):
 
     def read(self, features: Features) -> Tensor:
         """Override it to pool more than the last map."""
-        return self.pool(features.last)
+        return self.pool_map(features.last)
 
-    def pool(self, maps: Tensor) -> Tensor:
+    def pool_map(self, maps: Tensor) -> Tensor:
         with torch.autocast(maps.device.type, enabled=False):
             return maps.float() if maps.ndim == 2 else self(maps.float())
 
@@ -96,7 +100,7 @@ class MultiStage(Pooling):
         self.last, self.stages, self.average = last, stages, None if shared else Average()
 
     def read(self, features: Features) -> Tensor:
-        earlier = [(self.average or self.last).pool(features.stages[stage - 1]) for stage in self.stages]
+        earlier = [(self.average or self.last).pool_map(features.stages[stage - 1]) for stage in self.stages]
         return torch.cat([F.normalize(part) for part in (*earlier, self.last.read(features))], 1)
 
 

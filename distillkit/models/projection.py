@@ -25,13 +25,13 @@ def principal_components(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return weight, -weight @ mean
 
 
-def least_squares(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Ridge regression onto the teacher's embeddings."""
+def least_squares(features: Tensor, targets: Tensor, ridge: float = 1) -> tuple[Tensor, Tensor]:
+    """Ridge regression. `ridge` is in units of the features' mean variance."""
     features, targets = features.double(), targets.double()
     centred = features - features.mean(0)
     gram = centred.T @ centred
-    ridge = (gram.diag().mean() + 1e-12) * torch.eye(len(gram))
-    weight = torch.linalg.solve(gram + ridge, centred.T @ targets).T
+    penalty = ridge * (gram.diag().mean() + 1e-12) * torch.eye(len(gram))
+    weight = torch.linalg.solve(gram + penalty, centred.T @ targets).T
     return weight, targets.mean(0) - weight @ features.mean(0)
 
 

@@ -14,7 +14,7 @@ from distillkit.files import checksum, write_file
 from distillkit.models.backbones import rebuild_backbone
 from distillkit.models.encoder import Encoder
 from distillkit.models.migration import upgrade_weights
-from distillkit.models.part import make_room, rebuild_part
+from distillkit.models.part import is_close, make_room, rebuild_part
 from distillkit.models.pooling import POOLINGS
 from distillkit.models.postprocessing import POSTPROCESSORS, PostProcessor
 from distillkit.models.spec import DESCRIPTION, WEIGHTS, ModelSpec
@@ -26,7 +26,7 @@ TRAINED_ON, PROBE = "trained_on", "probe"
 
 
 def tensors_of(encoder: Encoder) -> dict[str, Tensor]:
-    extras = {TRAINED_ON: encoder.trained_on} | ({PROBE: _probe(encoder)} if encoder.spec.users_parts else {})
+    extras = {TRAINED_ON: encoder.trained_on} | ({PROBE: probe(encoder)} if encoder.spec.users_parts else {})
     return {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in (encoder.state_dict() | extras).items()
@@ -34,7 +34,7 @@ def tensors_of(encoder: Encoder) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _probe(encoder: Encoder) -> Tensor:
+def probe(encoder: Encoder) -> Tensor:
     """The output for a fixed pattern. It shows whether a plugin still does what it did, however its file was edited."""
     on_cpu = encoder if encoder.device.type == "cpu" else encoder.clone().cpu()
     blank = on_cpu.blank()
@@ -59,7 +59,7 @@ def restore_encoder(spec: ModelSpec, tensors: dict[str, Tensor], source: object,
         encoder.set_postprocess([*encoder.postprocess, layer], spec.postprocess[: place + 1], dim)
     load_exactly(encoder, weights, source)
     encoder.has_random_projection, encoder.trained_on = False, tensors.get(TRAINED_ON, encoder.trained_on).clone()
-    if PROBE in tensors and not is_close(_probe(encoder), tensors[PROBE]):
+    if PROBE in tensors and not is_close(probe(encoder), tensors[PROBE]):
         raise DistillkitError(
             f"{some([part.type for part in spec.users_parts])} has changed since {source} was saved, "
             "and now gives other embeddings"
@@ -74,10 +74,6 @@ def restore_layer(layer: PostProcessor, dim: int, weights: dict[str, Tensor], so
     make_room(layer, weights)
     load_exactly(layer, weights, source)
     return layer
-
-
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and bool((found - expected).norm() <= 1e-3 * expected.norm())
 
 
 def model_files(encoder: Encoder) -> dict[str, bytes | str]:

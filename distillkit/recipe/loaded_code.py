@@ -17,6 +17,8 @@ from typing import Any
 
 from distillkit.files import digest
 
+# Digests compare only where this is equal: bytecode differs between Pythons, and the rules below have a number.
+SCHEME = f"{sys.version_info.major}.{sys.version_info.minor}/2"
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 CHANGING_METHODS = ("append", "extend", "add", "update", "setdefault", "pop", "clear")
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
@@ -103,6 +105,9 @@ def _describe_object(thing: Any, seen: set[int]) -> Iterator[object]:
     elif hasattr(thing, "named_children"):  # a torch module, by its settings and not its weights
         settings = tuple(item for item in vars(thing).items() if not item[0].startswith(("_", "training")))
         yield from _describe((type(thing), settings, tuple(thing.children())), seen, True)
+    elif callable(thing) and not _is_users(type(thing)):  # such as a torchvision transform
+        settings = tuple(item for item in getattr(thing, "__dict__", {}).items() if not item[0].startswith("_"))
+        yield from _describe(settings, seen, True)
     elif _is_users(type(thing)) or isinstance(thing, Namespace | SimpleNamespace):
         yield from _describe((type(thing), getattr(thing, "__dict__", None)), seen, True)
 
@@ -125,6 +130,8 @@ def _function_parts(function: FunctionType) -> list[object]:
             changed.add(name)
         elif instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and name in scope:
             read[name] = scope[name]
+            if isinstance(read[name], ModuleType) and _is_users_module(read[name].__name__):
+                read[f"{name}.{following.argval}"] = getattr(read[name], str(following.argval), None)
             if following.argval in CHANGING_METHODS:
                 changed.add(name)
     # What a function writes to, such as a list of its losses, is a record and no setting.

@@ -59,7 +59,13 @@ class Registry(Generic[T]):
             cls = self.find(str(entry.get("type", name)))
         except DistillkitError as error:
             raise RecipeError(f"{key}: {error}") from None
-        return self.construct(cls, self.options_of(entry), key)
+        plugin = self.construct(cls, self.options_of(entry), key)
+        if hasattr(plugin, "named_modules") and (not hasattr(plugin, "_modules") or cls.__hash__ is None):
+            raise RecipeError(
+                f"{key}: {cls.__name__} is a torch module, so it must call super().__init__(), and a dataclass needs "
+                "eq=False too"
+            )
+        return plugin
 
     def build_all(self, entries: Mapping[str, Options], key: str) -> dict[str, T]:
         """Reports the mistakes of all the entries together."""

@@ -35,7 +35,7 @@ def views_panel(plan: ViewPlan, coupled: bool, train: list[Item], sizes: dict[st
 
 def query_panels(settings: dict[str, Embedded], judged: str, task: Task) -> list[Panel]:
     """Evenly spaced queries, and those that the judged setting does worst on."""
-    quality = task.score_each(settings[judged], lambda: settings["teacher"])
+    quality = task.score_each(settings[judged])
     scored = np.flatnonzero(~np.isnan(quality))
     typical = np.unique(scored[np.linspace(0, len(scored) - 1, TYPICAL + 2).astype(int)[1:-1]])
     worst = scored[np.argsort(quality[scored], kind="stable")[:WORST]]
@@ -49,7 +49,7 @@ def query_panels(settings: dict[str, Embedded], judged: str, task: Task) -> list
 def _sample(settings: dict[str, Embedded], row: int, task: Task) -> list[Strip]:
     first = next(iter(settings.values()))
     query, gallery = first.query_items[row], first.gallery_items
-    right = task.right_matches(first, lambda: settings["teacher"], row)
+    right = task.right_matches(first, row)
     strips = [Strip("query", [image_tile(query, task.caption(query))])]
     if task.answer_caption:
         strips[0].tiles += [image_tile(gallery[place], task.answer_caption) for place in right]

@@ -26,6 +26,7 @@ class Embedded:
     gallery: ArrayGallery
     same_images: bool = False
     background: np.ndarray | None = None
+    by_teacher: Callable[[], "Embedded"] | None = None  # gives the same images, all embedded by the teacher
 
     def ranking(self, k: int) -> Ranking:
         return rank(self.queries, self.gallery, k, self.background)
@@ -41,9 +42,6 @@ class Embedded:
     def with_labels(self) -> tuple[np.ndarray, list[str], np.ndarray, list[str], bool]:
         labels, gallery_labels = ([i.label or "" for i in items] for items in (self.query_items, self.gallery_items))
         return self.queries, labels, self.gallery.rows, gallery_labels, self.same_images
-
-
-TeachersOwn = Callable[[], Embedded]  # the same images, all embedded by the teacher
 
 
 class Task(ABC):
@@ -115,13 +113,13 @@ class Task(ABC):
         return [row for row, query in enumerate(holdout.queries) if query.key not in unreadable]
 
     @abstractmethod
-    def score(self, embedded: Embedded, teachers_own: TeachersOwn) -> dict[str, Any]: ...
+    def score(self, embedded: Embedded) -> dict[str, Any]: ...
 
     @abstractmethod
-    def score_each(self, embedded: Embedded, teachers_own: TeachersOwn) -> np.ndarray:
+    def score_each(self, embedded: Embedded) -> np.ndarray:
         """How well each query did; NaN where that cannot be said."""
 
-    def right_matches(self, embedded: Embedded, teachers_own: TeachersOwn, row: int) -> set[int]:
+    def right_matches(self, embedded: Embedded, row: int) -> set[int]:
         label = embedded.query_items[row].label
         return {place for place, item in enumerate(embedded.gallery_items) if item.label == label}
 

@@ -9,7 +9,7 @@ from distillkit.data.items import Holdout, Item
 from distillkit.errors import DistillkitError
 from distillkit.evaluation.retrieval import per_query_metrics, retrieval_metrics
 from distillkit.recipe.schema import Data
-from distillkit.tasks.base import Embedded, Task, TeachersOwn
+from distillkit.tasks.base import Embedded, Task
 
 MIN_CLASSES_TO_SPLIT, FEW_CLASSES_VAL_FRACTION = 4, 0.3
 
@@ -36,10 +36,10 @@ class Classes(Task):
                 "no held-out query has another image of its class to find; identical files count once"
             )
 
-    def score(self, embedded: Embedded, teachers_own: TeachersOwn) -> dict[str, Any]:
+    def score(self, embedded: Embedded) -> dict[str, Any]:
         return retrieval_metrics(*embedded.with_labels())
 
-    def score_each(self, embedded: Embedded, teachers_own: TeachersOwn) -> np.ndarray:
+    def score_each(self, embedded: Embedded) -> np.ndarray:
         return per_query_metrics(*embedded.with_labels())[:, 0]
 
     def caption(self, item: Item) -> str:

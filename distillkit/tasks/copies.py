@@ -11,7 +11,7 @@ from distillkit.console import log
 from distillkit.data.items import Holdout, Item
 from distillkit.evaluation.copies import MATCHES, copy_metrics, found_first
 from distillkit.evaluation.retrieval import per_query_metrics
-from distillkit.tasks.base import Embedded, Task, TeachersOwn
+from distillkit.tasks.base import Embedded, Task
 from distillkit.tasks.edited_queries import with_edited_queries
 
 
@@ -60,7 +60,7 @@ class Copies(Task):
         lost = {item.label for item in holdout.gallery if item.key in unreadable}
         return [row for row in super().answerable(holdout, unreadable) if holdout.queries[row].label not in lost]
 
-    def score(self, embedded: Embedded, teachers_own: TeachersOwn | None = None) -> dict[str, Any]:
+    def score(self, embedded: Embedded) -> dict[str, Any]:
         scores, matches = embedded.ranking(MATCHES)
         rows = {item.label: row for row, item in enumerate(embedded.gallery_items)}
         sources = np.array([rows.get(query.label, -1) for query in embedded.query_items])
@@ -73,6 +73,6 @@ class Copies(Task):
             metrics["top1_by_edit"] = {edit: float(np.mean(by_edit[edit])) for edit in sorted(by_edit)}
         return metrics | {"queries": len(sources), "queries_without_source": int((sources < 0).sum())}
 
-    def score_each(self, embedded: Embedded, teachers_own: TeachersOwn) -> np.ndarray:
+    def score_each(self, embedded: Embedded) -> np.ndarray:
         """One over the source's rank."""
         return per_query_metrics(*embedded.with_labels())[:, 0]

@@ -1,6 +1,6 @@
 """Scoring a query model against a gallery model on held-out images."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Scorer:
         self.task, self.holdout, self.embedder = task, holdout, embedder
         self.own_gallery: tuple[Encoder, np.ndarray] | None = None  # a user's embeddings, in this model's stead
 
-    def embed(self, query_model: Encoder, gallery_model: Encoder) -> Embedded:
+    def embed(self, query_model: Encoder, gallery_model: Encoder, teacher: Encoder | None = None) -> Embedded:
         holdout, unreadable = self.holdout, self.embedder.unreadable
         gallery = self._embed(gallery_model, holdout.gallery)
         symmetric = holdout.same_images and query_model is gallery_model
@@ -35,6 +35,7 @@ class Scorer:
             ArrayGallery(gallery[kept], gallery_model.spec.normalize),
             holdout.same_images,
             background_of(query_model.postprocess),
+            partial(self.embed, teacher, teacher) if teacher else None,
         )
 
     def _embed(self, model: Encoder, items: list[Item]) -> np.ndarray:
@@ -42,15 +43,8 @@ class Scorer:
             return self.own_gallery[1]
         return self.embedder(model, items)
 
-    def score(self, embedded: Embedded, teacher: Encoder | None) -> dict[str, Any]:
-        def teachers_own() -> Embedded:
-            assert teacher
-            return self.embed(teacher, teacher)
-
-        return self.task.score(embedded, teachers_own)
-
     def headline(self, query_model: Encoder, gallery_model: Encoder, teacher: Encoder | None) -> float:
-        return float(self.score(self.embed(query_model, gallery_model), teacher)[self.task.headline])
+        return float(self.task.score(self.embed(query_model, gallery_model, teacher))[self.task.headline])
 
     def lands_in_space(self, student: Encoder, teacher: Encoder) -> bool:
         """Whether the student's embedding of an image is near the teacher's, and finds it. Uses no labels."""

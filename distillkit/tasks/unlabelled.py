@@ -6,7 +6,7 @@ import numpy as np
 
 from distillkit.console import log
 from distillkit.data.items import Holdout
-from distillkit.tasks.base import Embedded, Task, TeachersOwn
+from distillkit.tasks.base import Embedded, Task
 
 TOP = 10
 
@@ -19,14 +19,19 @@ class Unlabelled(Task):
         super().check(holdout)
         warn_if_few(len(holdout.gallery))
 
-    def score(self, embedded: Embedded, teachers_own: TeachersOwn) -> dict[str, Any]:
-        return {self.headline: float(self.score_each(embedded, teachers_own).mean())}
+    def score(self, embedded: Embedded) -> dict[str, Any]:
+        return {self.headline: float(self.score_each(embedded).mean())}
 
-    def score_each(self, embedded: Embedded, teachers_own: TeachersOwn) -> np.ndarray:
-        return overlap(embedded.neighbours(TOP), teachers_own().neighbours(TOP))
+    def score_each(self, embedded: Embedded) -> np.ndarray:
+        return overlap(embedded.neighbours(TOP), _teachers_own(embedded).neighbours(TOP))
 
-    def right_matches(self, embedded: Embedded, teachers_own: TeachersOwn, row: int) -> set[int]:
-        return set(teachers_own().neighbours_of(row, TOP))
+    def right_matches(self, embedded: Embedded, row: int) -> set[int]:
+        return set(_teachers_own(embedded).neighbours_of(row, TOP))
+
+
+def _teachers_own(embedded: Embedded) -> Embedded:
+    assert embedded.by_teacher  # a run without labels has a teacher
+    return embedded.by_teacher()
 
 
 def overlap(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:

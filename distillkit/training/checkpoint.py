@@ -69,7 +69,7 @@ def _upgrade(state: RunState, zoomed: bool) -> None:
     crops, best["framings"] = best.pop("crops", {}), {}
     for role, weights in best.get("weights", {}).items():
         spec = state.networks[role].spec
-        best["weights"][role] = upgrade_weights(spec, weights)[1]
+        best["weights"][role] = state.networks[role].state_dict() | upgrade_weights(spec, weights)[1]
         if crop := crops.get(role):
             zoom = spec.preprocessing.zoom * (spec.preprocessing.crop_fraction or crop) / crop
             best["framings"][role] = {"crop_fraction": crop, "zoom": max(1.0, zoom)}

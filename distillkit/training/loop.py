@@ -1,5 +1,6 @@
 """The one training loop. It knows no method by name."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Literal
@@ -25,6 +26,10 @@ from distillkit.training.targets import FrozenTeacher
 from distillkit.training.terms import Terms
 
 COMPILE_REPAYS_VIEWS = 1_000_000
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class PhaseLoop:
@@ -59,7 +64,9 @@ class PhaseLoop:
         frozen = networks.get("teacher") if objective.reads_teacher and "teacher" not in phase.learn else None
         present = self.learners | ({"teacher": frozen} if frozen else {})
         plan = plan_for(phase.views, networks.values())
-        largest = max(network.spec.preprocessing.view_size for network in present.values())
+        # A teacher's views are its own size, which lets all its students share its outputs.
+        sizes = (net.size if "teacher" in present else net.spec.preprocessing.view_size for net in present.values())
+        largest = max(sizes)
         self.batches = Batches(phase, plan, data, self.seed, objective.needs("labels"), largest)
         self.step, self.steps, self.views = 0, self.batches.steps, 0
         self._set_up_losses(present, resumed=saved is not None)
@@ -106,7 +113,7 @@ class PhaseLoop:
         """Add numbers to this step's line in log.jsonl, and so to the report and to `runtime.log_to`."""
         if taken := values.keys() & {"phase", "step", "seconds", "resumed_at", *self._terms.names}:
             raise DistillkitError(f"a callback logs {min(taken)!r}, a name that the log uses itself")
-        self.logged |= {name: float(value) for name, value in values.items()}
+        self.logged |= {name: float(value) for name, value in values.items() if value is not None}
 
     def stop(self) -> None:
         """End the phase after this step."""
@@ -139,15 +146,12 @@ class PhaseLoop:
             self.step += 1
             for callback in callbacks:
                 callback.after_step(self)
-            self._stopping = any(self.compute.world.all_gather_object(self._stopping))
             yield
             if self._stopping:
                 break
         self._terms.read()
-        for name, callback in self.callbacks.items():
-            results = (callback.finish(self) or {}).items()
-            self.statistics |= {key: value.tolist() if hasattr(value, "tolist") else value for key, value in results}
-            check_storable(self.statistics, f"what the callback {name} returns")
+        for callback in self.callbacks.values():
+            self.statistics |= json.loads(json.dumps(dict(callback.finish(self) or {}), default=_as_json))
 
     def train_on(self, batch: Batch) -> None:
         torch.manual_seed(seed_from(self.seed, self.step))  # a loss's draws are then the same after a resume
@@ -173,12 +177,14 @@ class PhaseLoop:
             "views": self.views,
             "callbacks": callbacks,
             "losses": losses,
+            "weights": {name: float(weight) for name, weight in self.objective.weights.items()},
             "optimiser": optimiser,
         }
 
     def _load_state(self, state: dict[str, Any]) -> None:
         self.step, self.views = state["step"], state["views"]
         self.objective.load_state(state["losses"])
+        self.objective.weights |= state.get("weights", {})  # a callback may have changed them
         self.objective.place(self.compute.device)
         self.optimiser.load_state(state["optimiser"])
         for name, saved in state["callbacks"].items():

@@ -10,10 +10,10 @@ from distillkit.errors import DistillkitError
 from distillkit.files import seed_from
 from distillkit.models.base import readable_in
 from distillkit.models.encoder import Encoder
-from distillkit.models.part import build_part, keep_tensors
+from distillkit.models.part import build_part, check_per_image, is_close, keep_tensors
 from distillkit.models.pooling import POOLINGS, MultiStage
 from distillkit.models.postprocessing import POSTPROCESSORS, USUAL_IMAGES, PostProcessor
-from distillkit.models.saved import is_close, restore_layer
+from distillkit.models.saved import restore_layer
 from distillkit.models.spec import PartSpec
 from distillkit.models.torch_model import frozen_copy
 from distillkit.recipe.schema import Options, Recipe
@@ -92,7 +92,8 @@ def _fit(layer: PostProcessor, features: "_Features", name: str, entry: Options)
     expected = layer(rows.clone())
     if not isinstance(expected, Tensor) or expected.ndim != 2 or len(expected) != len(rows):
         raise DistillkitError(f"{KEY}.{name}: `forward` must give a tensor of (images, width)")
-    if getattr(layer, "background", expected).shape[1:] != expected.shape[1:]:
+    check_per_image(layer, rows, f"{KEY}.{name}")
+    if (background := getattr(layer, "background", None)) is not None and background.shape[1:] != expected.shape[1:]:
         raise DistillkitError(f"{KEY}.{name}: its `background` must be a tensor of rows like those that it gives")
     advice = f"{KEY}.{name} would not survive saving. Keep what `fit` finds as tensors, and build layers in `setup`"
     try:

@@ -14,7 +14,7 @@ from distillkit.models.encoder import Encoder
 from distillkit.models.migration import with_zoom
 from distillkit.recipe.schema import Recipe
 from distillkit.tasks.run_data import RunData
-from distillkit.training.features import start_projection
+from distillkit.training.features import can_inherit_projection, inherit_projection, start_projection
 from distillkit.training.postprocess import drop_stale_layers, fit_postprocessors
 
 
@@ -60,6 +60,8 @@ class RunModels:
         teacher, student = self.started.get("teacher"), self.initial["student"]
         if teacher and settings.init:  # the teacher may have trained since
             student = copy_of_teacher(teacher, settings).place(teacher.device)
+            if student.has_random_projection and can_inherit_projection(student, teacher):
+                inherit_projection(student, teacher, self.data)
         else:
             student.spec = with_zoom(student.spec, teacher.spec if teacher else None)
         if teacher and isinstance(settings.zoom, float):
@@ -73,6 +75,9 @@ class RunModels:
         if not network.spec.space:
             give_own_space(network)
         self.started[role] = network
+
+    def frozen_fingerprints(self, learners: Collection[str]) -> dict[str, str]:
+        return {role: network.fingerprint() for role, network in self.started.items() if role not in learners}
 
     def end_phase(self, learners: Collection[str], aligns: bool) -> dict[str, Any]:
         """Training puts a model in a new space, unless a loss pulled it into the teacher's. Returns statistics."""

@@ -131,18 +131,17 @@ class Trackers:
         self._open: dict[str, Tracker] = {}
         self._sent: dict[str, int | None] = {}  # lines of the log; None where it has all that a checkpoint holds
 
-    def start(self, names: Sequence[str], recipe: dict[str, Any]) -> None:
+    def start(self, names: Sequence[str], recipe: dict[str, Any], only_new: bool = False) -> None:
         ledger = self._ledger
         ledger.refuse_foreign([RUN_IDS] if names else [])
         ids = json.loads((ledger.folder / RUN_IDS).read_bytes()) if ledger.is_ours(RUN_IDS) else {}
-        for name in dict.fromkeys(names):
+        for name in dict.fromkeys(name for name in names if not (only_new and name in ids)):
             try:
                 self._open[name] = tracker = TRACKERS[name](ledger, recipe, ids.get(name))
             except Exception as error:  # each client has its own types, for a login or a server that is missing
                 raise DistillkitError(f"cannot log to {name}: {first_line(error)}") from error
             self._sent[name] = None if tracker.run_id and tracker.run_id == ids.get(name) else 0
-            if tracker.run_id:
-                ledger.write_json(RUN_IDS, ids := ids | {name: tracker.run_id})
+            ledger.write_json(RUN_IDS, ids := ids | {name: tracker.run_id})
 
     def catch_up(self, lines: Sequence[Mapping[str, Any]]) -> None:
         for name, sent in self._sent.items():

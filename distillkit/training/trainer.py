@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distillkit.console import log, progress
-from distillkit.errors import Interrupted
+from distillkit.errors import DistillkitError, Interrupted
 from distillkit.ledger import Ledger
 from distillkit.recipe.schema import Options, Recipe
 from distillkit.training.callbacks.base import Callback
@@ -102,18 +102,35 @@ class Trainer:
 
         aligns, saved = Objective(phase.losses, name).aligns, state.current["loop"] if state.current else None
         self.models.start(phase.learn, aligns)
+        frozen = self.models.frozen_fingerprints(phase.learn) if phase.callbacks else None
         callbacks = CALLBACKS.build_all(callback_entries(self.recipe, name), f"phases.{name}.callbacks")
         loop = PhaseLoop(name, phase, self.models.started, self.data, self.recipe.seed, callbacks, saved, started)
         log.info("phase %s: %d steps of %d images x %d views", name, loop.steps, phase.batch, phase.views.count)
         with deferred_signals() as self._signals, progress(name, loop.steps, loop.step, stays=True) as advance:
             for _ in loop.run([Logging(self._log, advance), *self.watchers]):
+                if loop.step == 1:
+                    self._check_frozen(frozen, loop)
                 due = perf_counter() - self._saved_at >= compute.runtime.checkpoint_seconds
-                if any(self.world.all_gather_object(due or bool(self._signals))) and not loop.is_finished:
+                ends, saves = map(
+                    any, zip(*self.world.all_gather_object((loop.is_finished, due or bool(self._signals))))
+                )
+                if ends:  # a callback may have stopped it on one rank only
+                    loop.stop()
+                elif saves:
+                    self._check_frozen(frozen, loop)
                     state.current = {"loop": loop.state(), "clock": clock()}
                     self._checkpoint()
+            self._check_frozen(frozen, loop)
             counts = {"steps": loop.step, "views": loop.views} | self.models.end_phase(phase.learn, aligns)
             state.current, state.phases[name] = None, loop.statistics | counts | clock()
             self._checkpoint()
+
+    def _check_frozen(self, before: dict[str, str] | None, loop: PhaseLoop) -> None:
+        """Training uses a copy of a frozen teacher and its stored outputs, so a change would reach only the scores."""
+        if before and before != self.models.frozen_fingerprints(loop.learners):
+            raise DistillkitError(
+                f"a callback changed a network that the phase {loop.name} does not train. Add that one to `learn`"
+            )
 
     def _checkpoint(self) -> None:
         self.world.on_main_process(lambda: self.state.save(self.ledger))

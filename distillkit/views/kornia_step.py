@@ -39,15 +39,17 @@ class KorniaStep(ViewStep):
             raise RecipeError(f"{key}.{unknown[0]}: unknown key{hint}")
         # Some of kornia's annotations are narrower than what it takes, so it checks the values itself.
         arguments = {name: _as_argument(value, parameters[name].annotation) for name, value in options.items()}
-        if "p" in parameters:
-            arguments["p"], default = 1.0, parameters["p"].default
-            self.p = default if isinstance(default, int | float) else 1.0
+        if "p" in parameters and parameters["p"].default is parameters["p"].empty:
+            arguments["p"] = 1.0
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 self.augmentation = cls(**arguments)
         except Exception as error:
             raise RecipeError(f"{key}: {cls.__name__} refuses these options: {first_line(error)}") from error
-        self.takes_partner = issubclass(cls, MixAugmentationBaseV2)
+        # Its probability becomes the step's, so that the draw says which views it applies to.
+        self.p = getattr(self.augmentation, "p", 1.0) * getattr(self.augmentation, "p_batch", 1.0)
+        self.augmentation.p = self.augmentation.p_batch = 1.0
+        self.takes_partner = any(isinstance(part, MixAugmentationBaseV2) for part in self.augmentation.modules())
 
     def draw(self, rng: np.random.Generator, aspects: np.ndarray) -> Drawn:
         return {"seed": rng.integers(2**31, size=len(aspects))}
@@ -68,9 +70,7 @@ class KorniaStep(ViewStep):
         """`group` is a view and any partner. Gives the view's result."""
         try:
             drawn = self.augmentation.forward_parameters(group.shape)
-            for name in ("mix_pairs", "mixup_pairs") if self.takes_partner else ():
-                if name in drawn:  # a shuffle of two would pair the view with itself half of the time
-                    drawn[name] = torch.tensor([1, 0]).expand_as(drawn[name])
+            _pair_with_partner(drawn)
             result = self.augmentation(group, params=drawn)[:1]
         except torch.OutOfMemoryError:
             raise
@@ -79,6 +79,16 @@ class KorniaStep(ViewStep):
             raise DistillkitError(f"{name} fails on views of {size} px: {first_line(error)}") from error
         same_size = result.shape[2:] == group.shape[2:]
         return result if same_size else F.interpolate(result, group.shape[2:], mode="bilinear", antialias=True)
+
+
+def _pair_with_partner(drawn: Any) -> None:
+    """A shuffle of two would mix a view with itself half of the time. A container lists its parts' draws."""
+    if isinstance(drawn, list):
+        for part in drawn:
+            _pair_with_partner(part.data)
+    elif drawn:
+        for name in drawn.keys() & {"mix_pairs", "mixup_pairs"}:
+            drawn[name] = torch.tensor([1, 0]).expand_as(drawn[name])
 
 
 def _as_argument(value: Any, annotation: Any) -> Any:

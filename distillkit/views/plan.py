@@ -10,7 +10,7 @@ import torch
 
 from distillkit.data.items import Item
 from distillkit.errors import DistillkitError
-from distillkit.files import digest, seed_from
+from distillkit.files import checksum, digest, seed_from
 from distillkit.recipe.loaded_code import loaded_digest
 from distillkit.recipe.plugins import source_digest
 from distillkit.recipe.schema import Options
@@ -38,9 +38,9 @@ class ViewPlan:
         # How many following images of the batch can reach into a view.
         self.partners = sum(step.takes_partner for step in self.steps.values())
         self.in_pixels = any(step.in_pixels for step in self.steps.values())
-        for name, step in self.steps.items():
-            if type(step) not in BUILT_IN.values():
-                _try_out(name, step, size)
+        plugins = {name: step for name, step in self.steps.items() if type(step) not in BUILT_IN.values()}
+        # What they make of a fixed input also shows an edit to any code that they call.
+        self._results = [_try_out(name, step, size) for name, step in plugins.items()]
 
     def with_count(self, count: int) -> "ViewPlan":
         plan = copy(self)
@@ -52,7 +52,7 @@ class ViewPlan:
         """Changes with anything but the draw and the count that changes a view."""
         classes = (type(step.augmentation if isinstance(step, KorniaStep) else step) for step in self.steps.values())
         code = [(source_digest(cls), loaded_digest(cls)) for cls in classes]
-        return digest(self.settings, self.in_pixels and self.size, code)
+        return digest(self.settings, self.in_pixels and self.size, code, self._results)
 
     def _add(
         self,
@@ -91,8 +91,8 @@ def _by_image(values: np.ndarray, images: int) -> np.ndarray:
     return values.reshape(images, -1, *values.shape[1:])
 
 
-def _try_out(name: str, step: ViewStep, size: int, views: int = 8) -> None:
-    """A step with chance of its own would give the two networks different views, and nothing would show it."""
+def _try_out(name: str, step: ViewStep, size: int, views: int = 8) -> str:
+    """Returns a digest of its result. A step with chance of its own would give the two networks different views."""
     images, partners = torch.rand(2, views, 3, size, size, generator=torch.Generator().manual_seed(0))
     results = []
     for _ in range(2):
@@ -109,3 +109,4 @@ def _try_out(name: str, step: ViewStep, size: int, views: int = 8) -> None:
             f"the view step {name} gives another result each time, so the teacher and the student would see different "
             "views. Take all chance from `rng` in `draw`, and read it from `params` in `render`"
         )
+    return checksum(result.detach().float().contiguous().numpy().data)

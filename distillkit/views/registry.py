@@ -44,7 +44,7 @@ class _ViewSteps(Registry[ViewStep]):
             others = {option: value for option, value in options.items() if option != "p"}
             step = KorniaStep(cls, others, key) if is_kornias(cls) else construct(cls, others, key)
         if options.get("p") is not None:
-            step.p = check_options(ViewStep, {"p": options["p"]}, key)["p"]
+            vars(step).update(check_options(ViewStep, {"p": options["p"]}, key))  # also on a frozen dataclass
         return step
 
 

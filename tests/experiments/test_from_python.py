@@ -86,7 +86,8 @@ def test_other_objects_are_refused(recipe, overrides, message):
 
 
 FORMS = {
-    "PIL": lambda root: ImageFolder(root),
+    "files": lambda root: ImageFolder(root),
+    "PIL": lambda root: ImageFolder(root, lambda image: image),
     "floats": lambda root: ImageFolder(root, transforms.ToTensor()),
     "uint8": lambda root: ImageFolder(root, transforms.PILToTensor(), torch.tensor),
     "arrays": lambda root: ImageFolder(root, np.array),
@@ -128,12 +129,27 @@ def test_a_dataset_is_split_known_by_its_content_and_never_run_from_a_stored_rec
         run(recipe, tmp_path / "run", {"data": ImageFolder(photos, transforms.Resize(40))})
 
 
+@pytest.mark.parametrize("transform", [None, transforms.Resize(50)])
+def test_an_image_folders_images_are_known_as_the_files_that_were_trained_on(finished, photos, tmp_path, transform):
+    dataset = torch.utils.data.Subset(ImageFolder(photos, transform), range(49, 4, -1)) + ImageFolder(photos, transform)
+    data = evaluate(shutil.copytree(finished, tmp_path / "run"), {"data": dataset})["data"]
+    assert (data["trained_on_left_out"], data["queries"]) == (35, 15)
+
+
+def test_bare_pixels_cannot_be_told_from_trained_files(finished, tmp_path, caplog):
+    dataset = [{"image": picture(scene, shot), "target": scene} for scene in range(4) for shot in range(2)]
+    assert evaluate(shutil.copytree(finished, tmp_path / "run"), {"data": dataset})["headline"] == "map"
+    assert "may have trained on test images" in caplog.text
+
+
 def test_images_alone_are_unlabelled_or_originals_and_a_broken_one_is_left_out(recipe, copies_recipe, photos, tmp_path):
     images = [picture(number) for number in range(20)]
     assert check(recipe, {"data": images, "phases.teacher": None})["data"]["kind"] == "unlabelled"
     assert run(copies_recipe, tmp_path / "copies", {"data": images})["data"]["queries"] == 24
     (shutil.copytree(photos, tmp_path / "photos") / "class0/1.png").write_bytes(b"junk")
-    assert list(check(recipe, {"data": ImageFolder(tmp_path / "photos")})["data"]["unreadable_files"]) == ["dataset[1]"]
+    assert list(check(recipe, {"data": ImageFolder(tmp_path / "photos", np.array)})["data"]["unreadable_files"]) == [
+        "dataset[1]"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from distillkit import (
 from distillkit.errors import Interrupted
 from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.models.build import copy_of_teacher
+from distillkit.models.saved import save_encoder
 from distillkit.recipe.schema import Student
 from distillkit.views import Crop
 
@@ -90,7 +92,7 @@ def test_the_folder_needs_its_code_and_the_export_none(project, tmp_path):
     assert cli("export", model, "--out", exported, "--trust-code", code).exit_code == 0
     code.write_text(code.read_text() + "\nclass Another: ...")
     assert np.array_equal(load_model(model, trust_code=code).embed(picture(1)), expected)
-    code.write_text(code.read_text().replace("softmax(2)", "sigmoid().square()"))
+    code.write_text(code.read_text().replace("softmax(2)", "softmax(2).cumsum(2)"))
     with pytest.raises(DistillkitError, match="now gives other embeddings"):
         load_model(model, trust_code=code)
     code.unlink()
@@ -254,6 +256,22 @@ class Forgets(PostProcessor):
         return embeddings - self.shift
 
 
+class Centres(PostProcessor):
+    def forward(self, embeddings):
+        return embeddings - embeddings.mean(0)
+
+
+class Drops(Pooling):
+    def forward(self, maps):
+        return nn.functional.dropout(maps, 0.2).mean((2, 3))
+
+
+@dataclass
+class Unmade(Pooling):
+    def forward(self, maps):
+        return maps.mean((2, 3))
+
+
 class Claims(PostProcessor):
     keeps_space = True
 
@@ -274,6 +292,9 @@ class Misspelt(Callback):
         ("phases.distill.views.steps.mine", OneDraw, "a row for each view"),
         ("student.pool", Flat, r"must give \(images, width\)"),
         ("student.postprocess.mine", Forgets, "would not survive saving"),
+        ("student.postprocess.mine", Centres, "another result when it is alone"),
+        ("student.pool", Drops, "another result when it is alone"),
+        ("student.pool", Unmade, "must call super"),
         ("student.postprocess.mine", Claims, "changes the dimension"),
         ("student.postprocess.mine", Whiten, "would then replace its projection"),
         ("phases.distill.callbacks.mine", Misspelt, "has no setup or before_step or after_step or finish method"),
@@ -298,12 +319,14 @@ class Count(Callback):
 
     def before_step(self, loop):
         self.steps.append(loop.step)
+        if loop.step == 1:
+            loop.objective.weights |= {"relational_ts": 0, "relational_ss": 0}
 
     def after_step(self, loop):
-        loop.log(norm=loop.learners["student"].projection.weight.grad.norm())
+        loop.log(val=loop.score(), norm=loop.learners["student"].projection.weight.grad.norm())
 
     def finish(self, loop):
-        return {"seen": self.steps, "mean": np.mean(self.steps)}
+        return {"seen": self.steps, "mean": [torch.tensor(self.steps).float().mean()]}
 
     def state_dict(self):
         return {"steps": np.array(self.steps) if self.as_array else self.steps}
@@ -318,10 +341,47 @@ def test_a_callback_logs_reports_and_resumes_with_its_state(recipe, tmp_path, mo
     with pytest.raises(Interrupted):
         run(recipe, tmp_path / "run", overrides)
     phase = run(recipe, tmp_path / "run", overrides)["phases"]["distill"]
-    assert (phase["seen"], phase["mean"]) == ([0, 1, 2, 3], 1.5)
+    assert (phase["seen"], phase["mean"]) == ([0, 1, 2, 3], [1.5])
     assert [line["step"] for line in read_log(tmp_path / "run") if line.get("norm", 0) > 0] == [1, 2, 3, 4]
+    assert read_log(tmp_path / "run")[-1]["loss"] == pytest.approx(read_log(tmp_path / "run")[-1]["absolute"])
     with pytest.raises(DistillkitError, match=r"state of the callback count holds a numpy\.ndarray"):
         run(recipe, tmp_path / "array", overrides | {"phases.distill.callbacks.count.as_array": True})
+
+
+def test_a_callback_may_not_change_a_frozen_teacher(recipe, tmp_path):
+    class Average(Callback):
+        def after_step(self, loop):
+            loop.networks["teacher"].projection.weight.data.lerp_(loop.networks["student"].projection.weight, 0.1)
+
+    with pytest.raises(DistillkitError, match="changed a network that the phase distill does not train"):
+        run(recipe, tmp_path, {"phases.distill.callbacks.mine.type": Average})
+
+
+def test_a_pooling_with_a_learnt_query_is_scored(recipe, tmp_path):
+    class Query(Pooling):
+        def setup(self, channels):
+            self.query, self.pool = nn.Parameter(torch.ones(1, 1, channels)), nn.MultiheadAttention(channels, 2)
+
+        def forward(self, maps):
+            tokens = maps.flatten(2).permute(2, 0, 1)
+            return self.pool(self.query.expand(-1, len(maps), -1), tokens, tokens)[0][0]
+
+    assert run(recipe, tmp_path, {"student.pool": Query})["cost"]["student"]["gflops"] > 0
+
+
+class Quarters(Pooling):
+    def forward(self, maps):
+        return nn.functional.adaptive_avg_pool2d(maps, 2).flatten(1)
+
+
+@pytest.mark.parametrize("dim", [16, "native"])
+def test_a_copy_whose_pooling_holds_the_teachers_starts_as_the_teacher(recipe, tmp_path, dim):
+    """On noise too, which is unlike anything that a fit to the training images could have seen."""
+    save_encoder(teacher := encoder(size=64, pool="avg", dim=dim), tmp_path)
+    models = Setup(load_recipe(recipe, {"teacher.weights": tmp_path, "student": {"size": 64, "pool": Quarters}})).models
+    models.start(["student"], aligns=True)
+    images = torch.rand(4, 3, 64, 64)
+    assert (models.started["student"](images).embedding * teacher(images).embedding).sum(1).min() > 0.999
 
 
 def test_plugins_come_from_entry_points(recipe, tmp_path, monkeypatch):

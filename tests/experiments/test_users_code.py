@@ -71,6 +71,22 @@ def test_an_edited_class_in_a_notebook_is_another_run(recipe, tmp_path, notebook
             run(recipe, tmp_path, overrides)
 
 
+def test_an_edited_helper_or_transform_of_a_notebooks_step_is_another_run(recipe, tmp_path, notebook, monkeypatch):
+    monkeypatch.setitem(sys.modules, "utilities", utilities := type(sys)("utilities"))
+    cell = (
+        "import distillkit, utilities\nfrom torchvision import transforms as T\n"
+        "OP = T.Compose([T.GaussianBlur(3, 1)])\n"
+        "class Mine(distillkit.ViewStep):\n    def render(self, x, _): return utilities.edit(OP(x))"
+    )
+    overrides = {"phases.teacher": None, "phases.distill.views.steps.mine.type": "__main__:Mine"}
+    exec("def edit(x): return x / 2", vars(utilities)), notebook(cell)
+    assert run(recipe, tmp_path, overrides) == run(recipe, tmp_path, overrides)
+    for helper, text in (("x / 3", cell), ("x / 2", cell.replace("3, 1", "3, 2"))):
+        exec(f"def edit(x): return {helper}", vars(utilities)), notebook(text)
+        with pytest.raises(DistillkitError, match="plugin code as loaded"):
+            run(recipe, tmp_path, overrides)
+
+
 def test_an_edited_teacher_in_a_notebook_gets_nothing_from_the_cache(originals, tmp_path, notebook):
     cell = (
         "import torch\n"

@@ -1,9 +1,10 @@
 """Each tracker's own client, offline."""
 
 import json
+import shutil
 
 import pytest
-from helpers import PLUGINS, cli, read_log
+from helpers import PLUGINS, cli, read_log, snapshot
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distillkit import DistillkitError, run
@@ -41,6 +42,15 @@ def test_tensorboard(resumed, recipe, tmp_path):
     (mine := tmp_path / "run/tensorboard/events.out.tfevents.mine").write_text("mine")
     run(recipe, tmp_path / "run", {"seed": 1}, overwrite=True)
     assert list(mine.parent.iterdir()) == [mine]
+
+
+def test_a_tracker_that_is_added_to_a_finished_run_gets_its_log_once(recipe, finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    run(recipe, folder, {"runtime.log_to": ["tensorboard"]})
+    before = snapshot(folder)
+    run(recipe, folder, {"runtime.log_to": ["tensorboard"]})
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert len(events.Scalars("distill/loss")) == 4 and snapshot(folder) == before
 
 
 def test_mlflow(resumed, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from distillkit import DistillkitError, check, run
 from distillkit.data.items import Item
 from distillkit.errors import Interrupted
 from distillkit.models.spec import Preprocessing
+from distillkit.recipe.plugins import reference_to
 from distillkit.recipe.validation import parameters_of
 from distillkit.views.plan import ViewPlan
 from distillkit.views.render import render
@@ -93,6 +94,23 @@ def test_a_mix_takes_the_next_image_and_kornias_probability_is_the_default():
     torch.testing.assert_close(mixed, (plain + plain.roll(-2, 0)) / 2)
     drawn = ViewPlan({"grey": {"type": "kornia.augmentation:RandomGrayscale"}}, 500, 16).draw(0, ITEMS)
     assert drawn["grey"]["on"].mean() == pytest.approx(0.1, abs=0.03)
+
+
+class Inverts(K.RandomInvert):
+    def __init__(self):
+        super().__init__()
+
+
+class Mixes(K.ImageSequential):
+    def __init__(self):
+        super().__init__(K.RandomMixUpV2(lambda_val=(0.5, 0.5), p=1.0))
+
+
+@pytest.mark.parametrize("cls", [Inverts, Mixes])
+def test_a_subclass_applies_to_every_view_that_p_says(cls):
+    plain, plan = rendered(ViewPlan({"crop": {}}, 4), 64), {"crop": {}, "mine": {"type": reference_to(cls), "p": 1}}
+    expected = 1 - plain if cls is Inverts else (plain + plain.roll(-4, 0)) / 2
+    torch.testing.assert_close(rendered(ViewPlan(plan, 4, 64), 64), expected)
 
 
 def test_a_resumed_run_ends_with_the_same_weights(recipe, tmp_path, monkeypatch, cold_cache):
