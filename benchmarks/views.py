@@ -8,6 +8,7 @@ import kornia.augmentation as K
 from benchmarks.harness import Settings, isolated, timed
 from distillkit.data.items import Item
 from distillkit.data.listing import find_images
+from distillkit.files import file_digest
 from distillkit.models.device import choose_device
 from distillkit.models.spec import Preprocessing
 from distillkit.report.tables import Table
@@ -30,7 +31,8 @@ NEAREST: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def milliseconds(settings: Settings) -> list[list[str]]:
-    device, items = choose_device(settings.device), [Item(path) for path in find_images(settings.photos)[:VIEWS]]
+    device, paths = choose_device(settings.device), find_images(settings.photos)[:VIEWS]
+    items = [Item(path, digest=file_digest(path)) for path in paths]
     sources = {row: load_source(item, TEACHER).to(device) for row, item in enumerate(items)}
 
     def views(size: int, entry: dict[str, Any] | None, afterwards: Any = None) -> str:

@@ -24,7 +24,10 @@ class RecipeError(DistillkitError):
 class UnreadableImage(DistillkitError):
     def __init__(self, path: object, reason: str) -> None:
         self.reason = reason
-        super().__init__(f"cannot read the image {path}: {reason}")
+        super().__init__(str(path), reason)  # its arguments, so that it can cross between processes
+
+    def __str__(self) -> str:
+        return f"cannot read the image {self.args[0]}: {self.reason}"
 
 
 class NewerFormat(DistillkitError):

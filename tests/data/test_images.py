@@ -1,4 +1,5 @@
 import os
+import pickle
 import struct
 import sys
 import zlib
@@ -101,3 +102,14 @@ def test_decoding_a_large_jpeg_small_gives_the_same_model_input(tmp_path):
     small = load_image(path, rule.decode_size)
     assert small.size == (300, 225)
     assert np.abs(rule.pixels(small).astype(int) - rule.pixels(load_image(path))).mean() < 2
+
+
+def test_bytes_load_and_their_error_crosses_between_processes(tmp_path):
+    picture(1).save(tmp_path / "a.png")
+    assert load_image((tmp_path / "a.png").read_bytes()).tobytes() == picture(1).tobytes()
+    with pytest.raises(DistillkitError) as raised:
+        load_image(b"junk")
+    assert (
+        str(pickle.loads(pickle.dumps(raised.value)))
+        == "cannot read the image of 4 bytes: it is damaged or not an image"
+    )
