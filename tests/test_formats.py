@@ -66,7 +66,7 @@ def test_a_newer_format_is_refused(stored, file, opener):
         opener(path.parent)
 
 
-@pytest.fixture(params=["release-0.2.0", "release-0.3.0"])
+@pytest.fixture(params=["release-0.2.0", "release-0.3.0", "release-0.4.0"])
 def project(request, tmp_path):
     """A project that has moved, with a teacher and a loss of its own, and two photos that 0.2.0 passed over."""
     return unpack(request.param, tmp_path)
@@ -124,6 +124,15 @@ def test_a_whitened_model_keeps_its_embeddings_background_and_fingerprint(tmp_pa
     np.testing.assert_allclose(model.embed(folder / "photos/class0/0.png")[0], expected["embedding"], atol=1e-4)
     assert model.background.tolist() == expected["background"]
     assert model.spec.space.endswith(load_encoder(folder / "start").fingerprint()[:12])
+
+
+def test_plugins_keep_their_tensors_and_their_state(tmp_path):
+    project = unpack("release-0.4.0", tmp_path)
+    expected = json.loads((project / "with-plugins.json").read_text())
+    model = load_model(project / "with-plugins", trust_code=project / "mine.py")
+    np.testing.assert_allclose(model.embed(project / "photos/class0/0.png")[0], expected["embedding"], atol=1e-4)
+    assert model.background.tolist() == expected["background"]
+    assert run(project / "recipe.yaml", project / "interrupted")["phases"]["distill"]["counted"] == 4
 
 
 def test_a_finished_run_stays_as_it_is_and_is_scored_again_on_its_own_split(project):

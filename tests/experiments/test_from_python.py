@@ -4,6 +4,7 @@ import inspect
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import nbclient
 import nbformat
@@ -136,10 +137,11 @@ def test_an_image_folders_images_are_known_as_the_files_that_were_trained_on(fin
     assert (data["trained_on_left_out"], data["queries"]) == (35, 15)
 
 
-def test_bare_pixels_cannot_be_told_from_trained_files(finished, tmp_path, caplog):
+def test_bare_pixels_cannot_be_told_from_trained_files(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("distillkit.console.log.warning", warn := Mock())
     dataset = [{"image": picture(scene, shot), "target": scene} for scene in range(4) for shot in range(2)]
     assert evaluate(shutil.copytree(finished, tmp_path / "run"), {"data": dataset})["headline"] == "map"
-    assert "may have trained on test images" in caplog.text
+    assert "may have trained on test images" in warn.call_args.args[0]
 
 
 def test_images_alone_are_unlabelled_or_originals_and_a_broken_one_is_left_out(recipe, copies_recipe, photos, tmp_path):
