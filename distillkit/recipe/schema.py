@@ -11,7 +11,6 @@ DEVICES = r"^(auto|cpu|cuda(:\d+)?)$"
 Role = Literal["teacher", "student"]
 Options = dict[str, Any]
 FilePath = Annotated[Path, Field(strict=False)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Strict(BaseModel):

@@ -61,8 +61,8 @@ def inherit_projection(student: Encoder, teacher: Encoder, data: RunData) -> Non
     for _ in range(-(-2 * student.projection.in_features // len(maps))):
         channels = torch.randint(maps.shape[axis], (len(maps), maps.shape[axis])).to(maps.device)
         drawn = torch.stack([one.index_select(axis - 1, own) for one, own in zip(maps, channels)])
-        new.append(student.pooling.read(replace(features, output=drawn)).cpu())
         old.append(teacher.pooling.read(replace(features, output=drawn)).cpu())
+        new.append(student.pooling.read(replace(features, output=drawn)).cpu())
     weight = least_squares(torch.cat(new), torch.cat(old), ridge=0.01)[0].float().to(student.device)
     weight /= (F.normalize(student.pooling.read(features)) @ weight.T).norm(dim=1).mean()  # as the old features' length
     projection = teacher.projection

@@ -65,8 +65,8 @@ class PhaseLoop:
         present = self.learners | ({"teacher": frozen} if frozen else {})
         plan = plan_for(phase.views, networks.values())
         # A teacher's views are its own size, which lets all its students share its outputs.
-        sizes = (net.size if "teacher" in present else net.spec.preprocessing.view_size for net in present.values())
-        largest = max(sizes)
+        rules = [network.spec.preprocessing for network in present.values()]
+        largest = max(rule.size if "teacher" in present else rule.view_size for rule in rules)
         self.batches = Batches(phase, plan, data, self.seed, objective.needs("labels"), largest)
         self.step, self.steps, self.views = 0, self.batches.steps, 0
         self._set_up_losses(present, resumed=saved is not None)

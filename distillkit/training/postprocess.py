@@ -42,6 +42,7 @@ def fit_postprocessors(
     inherited = [len(student.postprocess) for student in students]
     # One that only holds a background must see the final embeddings.
     for name in sorted(entries, key=lambda name: not built[name].changes_embeddings):
+        torch.manual_seed(seed_from(recipe.seed, KEY, name))  # for the constructors; each fit is seeded again
         parts = [build_part(POSTPROCESSORS, name, entries[name], KEY) for _ in students]
         inherited = [_make_way(student, *part, old) for student, part, old in zip(students, parts, inherited)]
         inputs = [student.headless() if built[name].replaces_projection else student for student in students]

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -49,7 +50,9 @@ class Trainer:
     def train(self, teacher_key: str | None = None) -> dict[str, Any]:
         """Returns each phase's statistics. With `teacher_key`, the leading teacher phases are shared in the cache."""
         if (checkpoint := self.ledger.folder / CHECKPOINT).exists():
-            self._load(checkpoint)
+            splits, unreadable = self.data.splits, self._load(checkpoint)
+            listed = {item.key for item in splits.items}  # the data may have moved since
+            splits.unreadable |= {key: reason for key, reason in unreadable.items() if key in listed}
             self._note_resume()
         self._rewrite_log()
         if teacher_key and "student" not in self.models.started:
@@ -58,13 +61,13 @@ class Trainer:
             self._train_phase(name)
         return self.state.phases
 
-    def _load(self, source: Any) -> None:
-        zoomed, splits = bool(self.recipe.student and self.recipe.student.zoom), self.data.splits
+    def _load(self, source: Path | io.BytesIO) -> dict[str, str]:
+        """Returns the images that were unreadable when it was written."""
+        zoomed = bool(self.recipe.student and self.recipe.student.zoom)
         self.state = RunState.load(source, self.compute.device, self.models.trusted, zoomed)
         self.models.started = self.state.networks
-        listed = {item.key for item in splits.items}  # the data may have moved since
-        splits.unreadable |= {key: reason for key, reason in self.state.unreadable.items() if key in listed}
-        self.state.unreadable = splits.unreadable
+        stored, self.state.unreadable = self.state.unreadable, self.data.splits.unreadable
+        return stored
 
     def _note_resume(self) -> None:
         phase = next((name for name in self.recipe.phases if name not in self.state.phases), None)
@@ -111,12 +114,10 @@ class Trainer:
                 if loop.step == 1:
                     self._check_frozen(frozen, loop)
                 due = perf_counter() - self._saved_at >= compute.runtime.checkpoint_seconds
-                ends, saves = map(
-                    any, zip(*self.world.all_gather_object((loop.is_finished, due or bool(self._signals))))
-                )
-                if ends:  # a callback may have stopped it on one rank only
+                ranks = self.world.all_gather_object((loop.is_finished, due or bool(self._signals)))
+                if any(finished for finished, _ in ranks):  # a callback may have stopped one rank only
                     loop.stop()
-                elif saves:
+                elif any(saves for _, saves in ranks):
                     self._check_frozen(frozen, loop)
                     state.current = {"loop": loop.state(), "clock": clock()}
                     self._checkpoint()
@@ -129,7 +130,7 @@ class Trainer:
         """Training uses a copy of a frozen teacher and its stored outputs, so a change would reach only the scores."""
         if before and before != self.models.frozen_fingerprints(loop.learners):
             raise DistillkitError(
-                f"a callback changed a network that the phase {loop.name} does not train. Add that one to `learn`"
+                f"a callback changed a network that the phase {loop.name} does not train, which is not supported"
             )
 
     def _checkpoint(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PLUGINS, after_each_step, cli, python, read_log, snapshot, write_yaml
+from helpers import PLUGINS, after_each_step, cli, docs_code, python, read_log, snapshot, write_yaml
 from safetensors.torch import load_file
 
 from distillkit import DistillkitError, run
@@ -170,6 +170,29 @@ def test_two_processes_match_one(recipe, tmp_path):
     assert result.stdout.count("asymmetric") == 1
     run(long, tmp_path / "one")
     assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def test_two_ranks_share_a_dataset_and_plugins_and_stop_together(recipe, photos, tmp_path):
+    (code := tmp_path / "mine.py").write_text(
+        docs_code("plugins.md", "class AttentionPool")
+        + "import distillkit, numpy, torchvision\n"
+        + f"def photos(): return torchvision.datasets.ImageFolder({str(photos)!r}, numpy.array)\n"
+        + "class Stop(distillkit.Callback):\n"
+        + "    def after_step(self, loop):\n        if loop.step == 2 and loop.is_main_process: loop.stop()"
+    )
+    overrides = {
+        "data.dataset": f"{code}:photos",
+        "student.pool": f"{code}:AttentionPool",
+        "phases.distill.callbacks.stop.type": f"{code}:Stop",
+        "phases.distill.views.steps.affine": {"type": "kornia.augmentation:RandomAffine", "degrees": 20},
+        "runtime.log_to": ["tensorboard"],
+    }
+    arguments = (f"{key}={json.dumps(value)}" for key, value in overrides.items())
+    result = torchrun("run", recipe, *arguments, "--out", tmp_path / "two")
+    assert result.returncode == 0, result.stderr
+    assert run(recipe, tmp_path / "one", overrides)["phases"]["distill"]["steps"] == 2
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+    assert len(list((tmp_path / "two/tensorboard").iterdir())) == 1
 
 
 def test_a_run_resumes_on_another_number_of_processes(recipe, tmp_path, monkeypatch):
