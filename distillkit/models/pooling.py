@@ -30,7 +30,8 @@ class Features:
     def last(self) -> Tensor:
         """(images, channels, height, width), unless the backbone gives vectors."""
         if self.output.ndim != 3:
-            return self.output.movedim(self.channel_axis, 1)
+            # Even a move to the same place would enter the ONNX graph, and change how it is quantised.
+            return self.output if self.channel_axis == 1 else self.output.movedim(self.channel_axis, 1)
         patches = self.output[:, getattr(self.timm_model, "num_prefix_tokens", 0) :].transpose(1, 2)
         # A transformer lists its patches row by row. Where no grid of the image's shape holds them, they stay a column.
         count = patches.shape[2]
