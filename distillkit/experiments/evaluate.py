@@ -55,9 +55,10 @@ def scoring_recipe(folder: Path, networks: dict[str, Encoder], overrides: Mappin
     if "student" in saved:
         saved["student"]["whiten"] = section(trained, "student").get("whiten")
     kept = {key: section(trained, key) for key in ("data", "runtime")}
+    had_dataset = kept["data"].pop("dataset", None)  # it names code, which stored data never runs
     if overrides.keys() & PLACES:
         kept["data"].pop("gallery_embeddings", None)
-    elif "dataset" in kept["data"]:  # it names code, which stored data never runs
+    elif had_dataset:
         raise DistillkitError("the run's images came from a Dataset; give it again as data.dataset, or give data.root")
     return validate(Recipe, flatten_layers([kept | saved, override_layer(overrides)]))
 

@@ -58,6 +58,8 @@ def make_room(module: nn.Module, state: Mapping[str, Tensor]) -> None:
         parent, _, name = key.rpartition(".")
         with suppress(AttributeError):  # loading then names the key
             owner = module.get_submodule(parent)
-            if name not in dict(owner.named_parameters(recurse=False)) and isinstance(state[key], Tensor):
+            buffer, saved = owner._buffers.get(name), state[key]
+            fits = buffer is not None and (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype)
+            if not fits and name not in owner._parameters and isinstance(saved, Tensor):
                 vars(owner).pop(name, None)
-                owner._buffers[name] = torch.empty_like(state[key])
+                owner._buffers[name] = torch.empty_like(saved)

@@ -126,6 +126,8 @@ def test_a_dataset_is_split_known_by_its_content_and_never_run_from_a_stored_rec
     assert evaluate(tmp_path / "run", {"data": ImageFolder(photos)})["retrieval"] == metrics["retrieval"]
     with pytest.raises(DistillkitError, match="give it again"):
         evaluate(tmp_path / "run")
+    with pytest.raises(DistillkitError, match="say where the images are"):
+        evaluate(tmp_path / "run", {"data.root": None})
     with pytest.raises(DistillkitError, match="holds a different run"):
         run(recipe, tmp_path / "run", {"data": ImageFolder(photos, transforms.Resize(40))})
 

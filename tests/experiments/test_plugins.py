@@ -26,6 +26,7 @@ from distillkit import (
 from distillkit.errors import Interrupted
 from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.models.build import copy_of_teacher
+from distillkit.models.part import make_room
 from distillkit.models.saved import save_encoder
 from distillkit.recipe.schema import Student
 from distillkit.views import Crop
@@ -382,6 +383,15 @@ def test_a_copy_whose_pooling_holds_the_teachers_starts_as_the_teacher(recipe, t
     models.start(["student"], aligns=True)
     images = torch.rand(4, 3, 64, 64)
     assert (models.started["student"](images).embedding * teacher(images).embedding).sum(1).min() > 0.999
+
+
+def test_a_resume_fills_a_buffer_in_place_where_it_fits():
+    """A loss may hold a view of it."""
+    module = nn.BatchNorm1d(2)
+    view, state = module.running_mean[:1], module.state_dict() | {"running_mean": torch.ones(2), "new": torch.ones(3)}
+    make_room(module, state)
+    module.load_state_dict(state)
+    assert view.item() == 1 and module.new.tolist() == [1, 1, 1]
 
 
 def test_plugins_come_from_entry_points(recipe, tmp_path, monkeypatch):
