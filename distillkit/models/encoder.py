@@ -60,7 +60,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.spec = spec
         self.backbone: Any = backbone
-        for name in ("pooling", "projection"):  # fingerprints depend on this order
+        for name in ("pooling", "projection"):  # a stored optimiser state has the parameters in this order
             self.register_module(name, None)
         self.postprocess = nn.ModuleList()
         self.has_random_projection = False

@@ -44,9 +44,10 @@ def read_rows(recipes: RecipeLike | Sequence[RecipeLike]) -> Rows:
         if {"base", "variants", "grid"} & document.keys():
             return _suite_rows(validate(Suite, dict(document)), path.parent if path else Path())
     names = [recipe_name(source) for source in sources]
-    for number, (name, source) in enumerate(list(zip(names, sources))):
-        if sum(recipe_name(other) == name for other in sources) > 1:
-            names[number] = f"{name} {number + 1}" if isinstance(source, Mapping) else str(source)
+    repeated = {name for name in names if names.count(name) > 1}
+    for number, source in enumerate(sources):
+        if names[number] in repeated:
+            names[number] = f"{names[number]} {number + 1}" if isinstance(source, Mapping) else str(source)
     if len(set(names)) < len(names):
         raise DistillkitError("a recipe is named twice")
     return Rows({name: recipe_layers(source) for name, source in zip(names, sources)})

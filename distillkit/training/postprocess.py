@@ -135,7 +135,8 @@ class _Features:
         self.network, self._data, self._views = network, data, views
         is_pooled = not network.projection and not network.postprocess
         stages = network.spec.extra_stages if is_pooled else ()
-        self.widths = [network.stage_channels()[stage - 1] for stage in stages]
+        channels = network.stage_channels() if stages else ()
+        self.widths = [channels[stage - 1] for stage in stages]
         self.widths.append(network.spec.dim - sum(self.widths))
 
     def embeddings(self, images: int = USUAL_IMAGES) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from kornia.augmentation import AugmentationBase2D, ImageSequential, MixAugmentationBaseV2
 from kornia.augmentation.auto import PolicyAugmentBase
 from torch import Tensor
@@ -17,7 +16,7 @@ from torch import Tensor
 from distillkit.errors import DistillkitError, RecipeError, did_you_mean, first_line
 from distillkit.recipe.schema import Options
 from distillkit.recipe.validation import parameters_of
-from distillkit.views.step import Drawn, Params, ViewStep
+from distillkit.views.step import Drawn, Params, ViewStep, resize_views
 
 PLAN_DECIDES = ("p", "p_batch", "same_on_batch", "keepdim", "data_keys")
 
@@ -77,8 +76,7 @@ class KorniaStep(ViewStep):
         except Exception as error:
             name, size = type(self.augmentation).__name__, group.shape[-1]
             raise DistillkitError(f"{name} fails on views of {size} px: {first_line(error)}") from error
-        same_size = result.shape[2:] == group.shape[2:]
-        return result if same_size else F.interpolate(result, group.shape[2:], mode="bilinear", antialias=True)
+        return resize_views(result, group.shape[2:])
 
 
 def _pair_with_partner(drawn: Any) -> None:

@@ -13,7 +13,7 @@ from distillkit.data.items import Item
 from distillkit.models.spec import Preprocessing
 from distillkit.views.geometry import Crop, cut
 from distillkit.views.plan import Draws, ViewPlan
-from distillkit.views.step import ViewStep
+from distillkit.views.step import ViewStep, resize_views
 
 CPU_SLICE_PIXELS = 4 * 224 * 224  # a step's temporaries then stay in the processor's cache
 SOURCE_SIZES = 3  # a crop of a third of each side is still as sharp as an evaluation image
@@ -48,12 +48,8 @@ def render(
         whole = {"size": side, "zoom": 1.0, "crop_fraction": min(1, zoom * (preprocessing.crop_fraction or 1))}
         unzoomed = preprocessing if zoom == 1 else preprocessing.model_copy(update=whole)
         views = _render_square(plan, drawn, images, unzoomed, plan.size if plan.in_pixels else side)
-        views = _resized(views, (side, side))[..., edge : edge + size, edge : edge + size]
-    return _resized(views, preprocessing.shape).unflatten(0, (-1, plan.count))[: len(rows)]
-
-
-def _resized(views: Tensor, shape: tuple[int, int]) -> Tensor:
-    return views if views.shape[2:] == shape else F.interpolate(views, shape, mode="bilinear", antialias=True)
+        views = resize_views(views, (side, side))[..., edge : edge + size, edge : edge + size]
+    return resize_views(views, preprocessing.shape).unflatten(0, (-1, plan.count))[: len(rows)]
 
 
 def _after_crop(plan: ViewPlan) -> dict[str, ViewStep]:

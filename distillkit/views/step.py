@@ -1,5 +1,6 @@
 """What every view step is made of."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
@@ -58,6 +59,11 @@ def resize(image: Tensor, height: int, width: int) -> Tensor:
     if image.dtype == torch.uint8 and image.device.type != "cpu":
         image = image.float()
     return F.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
+
+
+def resize_views(views: Tensor, shape: Sequence[int]) -> Tensor:
+    """As `resize`, for a batch. Views that have that shape already come back as they are."""
+    return views if views.shape[2:] == shape else F.interpolate(views, shape, mode="bilinear", antialias=True)
 
 
 def pixel_box(box: list[float], height: int, width: int) -> tuple[slice, slice]:
