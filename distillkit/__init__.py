@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 if TYPE_CHECKING:
     from distillkit.data.images import load_image
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from distillkit.experiments.compare import compare
     from distillkit.experiments.evaluate import evaluate
     from distillkit.experiments.export import export
+    from distillkit.experiments.pick import pick
     from distillkit.experiments.run import run
     from distillkit.experiments.tune import tune
     from distillkit.losses.base import Context, Loss, Step
@@ -34,7 +35,7 @@ else:
         "errors": ["DistillkitError"],
         "evaluation.copies": ["copy_metrics"],
         "evaluation.retrieval": ["retrieval_metrics"],
-        **{f"experiments.{name}": [name] for name in ("check", "compare", "evaluate", "export", "run", "tune")},
+        **{f"experiments.{name}": [name] for name in ("check", "compare", "evaluate", "export", "pick", "run", "tune")},
         "losses.base": ["Context", "Loss", "Step"],
         "models.base": ["Model"],
         "models.loading": ["load_model"],
@@ -61,5 +62,5 @@ else:
 __all__ = [
     "Callback", "Context", "DistillkitError", "Features", "Index", "Loss", "Model", "PhaseLoop", "Pooling",
     "PostProcessor", "Step", "TrainingFeatures", "ViewStep", "check", "compare", "copy_metrics", "embed", "evaluate",
-    "export", "index", "load_image", "load_model", "retrieval_metrics", "run", "tune",
+    "export", "index", "load_image", "load_model", "pick", "retrieval_metrics", "run", "tune",
 ]  # fmt: skip

@@ -47,6 +47,46 @@ class Tuned(TypedDict):
     recipe: str  # the path of best.yaml
 
 
+class Candidate(TypedDict):
+    """A teacher and a student that `pick` scored. Scores are on validation images."""
+
+    name: str
+    teacher: dict[str, Any]  # its keys in the recipe
+    student: dict[str, Any]
+    has_own_size: bool  # from the recipe's list, not from the budget
+    gflops: float
+    teacher_score: float  # before training
+    screen_score: float
+    latency_ms: NotRequired[float]  # of its export
+    seconds_an_image: NotRequired[dict[str, float]]
+    looks: NotRequired[dict[str, float]]  # the scores after each third of its trial
+    trial_score: NotRequired[float]
+    outcome: NotRequired[str]  # why it dropped out
+
+
+class Skipped(TypedDict):
+    teacher: dict[str, Any]
+    student: dict[str, Any]
+    reason: str
+
+
+class Choice(TypedDict):
+    format: int
+    budget: dict[str, Any]  # `limit`, and `unit`: GFLOPs or ms
+    metric: str
+    winner: Candidate
+    shortened_to: dict[str, int]  # each phase's steps, where the recipe's did not fit in the time
+    candidates: list[Candidate]  # the best first
+    skipped: list[Skipped]
+
+
+class Picked(Choice):
+    """What candidates.json holds, and the winner's metrics.json."""
+
+    export: dict[str, Any]  # as `export` returns it
+    metrics: Metrics
+
+
 class EmbeddedFiles(TypedDict):
     embedded: int
     unreadable: int

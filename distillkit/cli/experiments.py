@@ -116,4 +116,26 @@ def tune(recipe: str, **settings: Any) -> None:
     click.echo(to_yaml(distillkit.tune(recipe, **settings)), nl=False)
 
 
-COMMANDS = run, check, recipes, losses, evaluate, compare, tune
+@click.command()
+@click.argument("recipe")
+@options.overrides
+@click.option("--budget", required=True, metavar="COST", help="Of one query, as in 1.2gflops or 3ms.")
+@click.option("--minutes", type=float, help="For the whole command.  [default: no limit]")
+@click.option("--out", metavar="DIR", required=True)
+@options.overwrite
+@options.trust_code
+def pick(recipe: str, **settings: Any) -> None:
+    """Find the best teacher and student for a budget, then train and export them.
+
+    It chooses on validation data, among the candidates under the recipe's pick key. The same command resumes.
+    """
+    from distillkit.report.candidates import candidates_table, export_in_words
+
+    picked = distillkit.pick(recipe, **settings)
+    candidates_table(picked).print()
+    click.echo()
+    _show(picked["metrics"])
+    click.echo(export_in_words(picked))
+
+
+COMMANDS = run, check, recipes, losses, evaluate, compare, tune, pick

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from distillkit.models.base import Model
 from distillkit.models.encoder import Encoder
 from distillkit.models.torch_model import TorchModel
 from distillkit.models.user_module import fixed_batch
@@ -23,12 +24,16 @@ def gflops(encoder: Encoder) -> float:
     return counter.get_total_flops() / 1e9 / len(images)
 
 
+def latency_ms(model: Model, timed: int = TIMED) -> float:
+    """Of one image, from its pixels."""
+    pixels = np.zeros((1, *model.spec.preprocessing.shape, 3), np.uint8)
+    return 1000 * median(repeat(lambda: model.embed_pixels(pixels), number=1, repeat=WARM_UP + timed)[WARM_UP:])
+
+
 def measure_cost(encoder: Encoder) -> dict[str, float]:
-    model, pixels = TorchModel(encoder), np.zeros((1, *encoder.spec.preprocessing.shape, 3), np.uint8)
-    seconds = repeat(lambda: model.embed_pixels(pixels), number=1, repeat=WARM_UP + TIMED)[WARM_UP:]
     return {
         "size": encoder.size,
         "parameters": sum(parameter.numel() for parameter in encoder.parameters()),
         "gflops": gflops(encoder),
-        "latency_ms": 1000 * median(seconds),
+        "latency_ms": latency_ms(TorchModel(encoder)),
     }

@@ -131,7 +131,7 @@ def _recognise(folder: Path) -> dict[str, str]:
 
 def _check_same_data(recipes: dict[str, Recipe]) -> Recipe:
     def scored(recipe: Recipe) -> dict[str, Any]:
-        return recipe.data.model_dump(mode="json", exclude={"val_below_classes"})  # it moves no scored image
+        return recipe.data.model_dump(mode="json", exclude={"val_below_classes", "watch"})  # they move no scored image
 
     (first_name, first), *others = recipes.items()
     for name, recipe in others:

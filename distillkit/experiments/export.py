@@ -1,16 +1,19 @@
 """Exporting a model to ONNX, with proof that it still does its job."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
+from distillkit.console import log
 from distillkit.data.images import load_image
 from distillkit.data.listing import find_images
 from distillkit.data.source import ImageSource
 from distillkit.errors import DistillkitError
+from distillkit.evaluation.cost import latency_ms
 from distillkit.evaluation.neighbours import cosines
 from distillkit.evaluation.ranking import ArrayGallery, rank_others
 from distillkit.experiments.evaluate import load_networks, open_own_data, scoring_recipe
@@ -18,8 +21,10 @@ from distillkit.experiments.folder import MARKER, MODELS
 from distillkit.experiments.scoring import Scoring
 from distillkit.files import PathLike, check_output_file, replacing
 from distillkit.models.base import Model
-from distillkit.models.onnx_export import to_int8, to_onnx, with_checksum
-from distillkit.models.onnx_model import OnnxModel
+from distillkit.models.encoder import Encoder
+from distillkit.models.onnx_export import to_onnx, with_checksum, with_metadata
+from distillkit.models.onnx_model import ONE_BY_ONE_KEY, OnnxModel
+from distillkit.models.quantisation import is_dynamic, to_faithful_int8
 from distillkit.models.saved import load_encoder
 from distillkit.models.torch_model import TorchModel
 from distillkit.recipe.plugins import Trusted, trusted_places
@@ -28,7 +33,8 @@ from distillkit.search.embeddings import embed_sources
 from distillkit.tasks.unlabelled import TOP, overlap, warn_if_few
 
 MIN_COSINE, MIN_INT8_COSINE = 0.9999, 0.9
-CALIBRATION_IMAGES, COMPARED_IMAGES = 128, 1000
+CALIBRATION_IMAGES, COMPARED_IMAGES = 192, 1000
+TIMED_CALLS = 50
 
 
 def export(
@@ -44,24 +50,37 @@ def export(
     Args:
         model: A model folder.
         out: The .onnx file to write.
-        int8: Whether to quantise it.
+        int8: Whether to quantise it, as far as a cosine of 0.99 allows.
         images: Files or folders to calibrate and check on. For int8 they default to the data of the model's run.
         overwrite: Whether an existing file is replaced.
         trust_code: The files, modules or classes that the model may run.
 
     Returns:
-        `cosine_to_torch`, `space` and `megabytes`. For int8 also `int8_cosine`, and what it does to the score.
+        `cosine_to_torch`, `latency_ms`, `space` and `megabytes`. For int8 also `int8_cosine`, `int8_share`,
+        `fp32_latency_ms`, and what it does to the score.
     """
     folder, target, trusted = Path(model).resolve(), Path(out), trusted_places(trust_code)
     check_output_file(target, (".onnx",), overwrite)
     if folder.is_file():
         raise DistillkitError(f"{model} is a file; export takes a model folder")
     encoder = load_encoder(folder, trusted)
-    exact, paths = TorchModel(encoder), find_images(images, allow_none=not images)
+    paths = find_images(images, allow_none=not images)
     if int8 and not paths and not (folder.name in MODELS and (folder.parent / MARKER).exists()):
         raise DistillkitError("--int8 needs images like your queries to calibrate on; give them with --images")
-    run = _OwnRun(folder, trusted) if int8 and not paths else None
-    sources: Sequence[ImageSource] = run.train if run else [ImageSource(path) for path in paths]
+    run = _own_run(folder, trusted) if int8 and not paths else None
+    sources = run.scoring.data.splits.train if run else [ImageSource(path) for path in paths]
+    with replacing(target) as scratch:
+        facts = write_checked(encoder, scratch, sources, int8, run)
+    if int8 and facts["latency_ms"] > facts["fp32_latency_ms"]:
+        log.warning("on this processor, the int8 file is no faster than one without --int8")
+    return facts
+
+
+def write_checked(
+    encoder: Encoder, scratch: Path, sources: Sequence[ImageSource], int8: bool, run: "RunScore | None"
+) -> dict[str, Any]:
+    """Raises if the file that it wrote must not be used."""
+    exact = TorchModel(encoder)
     sources = [sources[row] for row in np.random.default_rng(0).permutation(len(sources))]
     sources, expected = embed_sources(
         exact, sources[: CALIBRATION_IMAGES + COMPARED_IMAGES * (not run) if int8 else 16]
@@ -69,23 +88,36 @@ def export(
     if int8 and len(sources) < 8:
         raise DistillkitError(f"--int8 needs at least 8 readable images, not {len(sources)}")
     graph = to_onnx(encoder)
-    with replacing(target) as scratch:
-        scratch.write_bytes(with_checksum(graph.SerializeToString()))
-        facts: dict[str, Any] = {"cosine_to_torch": _check(OnnxModel(scratch), exact, sources[:16], expected[:16])}
-        if int8:
-            used = min(CALIBRATION_IMAGES, len(sources) if run else len(sources) // 2)
-            shape = encoder.spec.preprocessing
-            batches = (shape.pixels(load_image(source, shape.decode_size))[None] for source in sources[:used])
-            # The file may run on a processor without VNNI, where full-range weights overflow.
-            scratch.write_bytes(with_checksum(to_int8(graph, batches, reduce_range=True)))
-            quantised = OnnxModel(scratch)
-            if run:
-                facts |= run.compare(quantised)
-            else:
-                facts |= _compare(quantised.embed(sources[used:]), expected[used:], encoder.spec.normalize)
-            if facts["int8_cosine"] < MIN_INT8_COSINE:
-                raise DistillkitError(f"int8 ruins this model (cosine {facts['int8_cosine']:.2f}); export it without")
-    return facts | {"space": encoder.spec.space, "megabytes": target.stat().st_size / 1e6}
+    scratch.write_bytes(with_checksum(graph.SerializeToString()))
+    exported = OnnxModel(scratch)
+    facts: dict[str, Any] = {"cosine_to_torch": _check(exported, exact, sources[:16], expected[:16])}
+    if int8:
+        facts["fp32_latency_ms"] = latency_ms(exported, TIMED_CALLS)
+        used = min(CALIBRATION_IMAGES, len(sources) if run else len(sources) // 2)
+        content, facts["int8_share"] = int8_file(graph, pixels_of(sources[:used], encoder))
+        scratch.write_bytes(content)
+        exported = OnnxModel(scratch)
+        if run:
+            facts |= run.compare(exported)
+        else:
+            facts |= _compare(exported.embed(sources[used:]), expected[used:], encoder.spec.normalize)
+        if facts["int8_cosine"] < MIN_INT8_COSINE:
+            raise DistillkitError(f"int8 ruins this model (cosine {facts['int8_cosine']:.2f}); export it without")
+    facts["latency_ms"] = latency_ms(exported, TIMED_CALLS)
+    return facts | {"space": encoder.spec.space, "megabytes": scratch.stat().st_size / 1e6}
+
+
+def pixels_of(sources: Sequence[ImageSource], encoder: Encoder) -> np.ndarray:
+    rule = encoder.spec.preprocessing
+    return np.stack([rule.pixels(load_image(source, rule.decode_size)) for source in sources])
+
+
+def int8_file(graph: onnx.ModelProto, pixels: np.ndarray) -> tuple[bytes, float]:
+    """Its content, and the share of the weights that are int8."""
+    content, share = to_faithful_int8(graph, pixels)
+    if share and is_dynamic(graph):
+        content = with_metadata(content, ONE_BY_ONE_KEY, "true")
+    return with_checksum(content), share
 
 
 def _check(exported: Model, exact: Model, sources: Sequence[ImageSource], expected: np.ndarray) -> float:
@@ -107,17 +139,22 @@ def _compare(found: np.ndarray, expected: np.ndarray, unit: bool) -> dict[str, f
     return {"int8_cosine": float(cosines(found, expected).mean()), "agreement_at_10_with_fp32": float(kept.mean())}
 
 
-class _OwnRun:
-    """Calibrates on a run's training images, and scores on its held-out ones as the run did."""
+def _own_run(model: Path, trusted: Sequence[str]) -> "RunScore":
+    networks = load_networks(model.parent, trusted)
+    try:
+        recipe = scoring_recipe(model.parent, networks, {"runtime.device": "cpu"})
+        data = open_own_data(model.parent, recipe)
+    except DistillkitError as error:
+        raise DistillkitError(f"{error}\nThe run's data is needed for --int8, unless you give --images") from error
+    return RunScore(model.name, Scoring(networks, recipe, data))
 
-    def __init__(self, model: Path, trusted: Sequence[str]) -> None:
-        self.role, networks = model.name, load_networks(model.parent, trusted)
-        try:
-            recipe = scoring_recipe(model.parent, networks, {"runtime.device": "cpu"})
-            data = open_own_data(model.parent, recipe)
-        except DistillkitError as error:
-            raise DistillkitError(f"{error}\nThe run's data is needed for --int8, unless you give --images") from error
-        self.train, self.scoring = data.splits.train, Scoring(networks, recipe, data)
+
+@dataclass
+class RunScore:
+    """Scores an export of one of a run's models on the held-out images, as the run did."""
+
+    role: str
+    scoring: Scoring
 
     def compare(self, quantised: Model) -> dict[str, float]:
         scorer, settings, metric = self.scoring.data.test, self.scoring.settings, self.scoring.data.task.headline

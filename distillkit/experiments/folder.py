@@ -24,6 +24,7 @@ RUN_FORMAT = 3  # 2 lists images by their content, and has a ledger; 3 has callb
 MARKER, METRICS, REPORT, EVALUATIONS = "run.json", "metrics.json", "report.html", "evaluations"
 RECIPE, SECOND_RECIPE = "recipe.yaml", "recipe.resolved.yaml"  # the second, where the first is the user's
 EVALUATIONS_LEDGER = f"{LEDGER}-evaluated"  # apart, since `evaluate` takes no lock
+EXPORT, CANDIDATES = "student.onnx", "candidates.json"  # what `pick` adds
 MODELS = ("teacher", "student", "untrained")
 MODEL_FILES = tuple(f"{role}/{name}" for role in MODELS for name in (WEIGHTS, DESCRIPTION))
 RESULTS = (METRICS, CHECKPOINT, LOG, REPORT, *MODEL_FILES)
@@ -115,7 +116,7 @@ def is_same_run(ledger: Ledger, identity: Identity, overwrite: bool, marker: str
 
 
 def discard_results(ledger: Ledger) -> None:
-    ledger.remove([*RESULTS, RUN_IDS, *ledger.names(EVENTS)])
+    ledger.remove([*RESULTS, EXPORT, CANDIDATES, RUN_IDS, *ledger.names(EVENTS)])
     for listing in (ledger, Ledger(ledger.folder, EVALUATIONS_LEDGER)):
         listing.remove(listing.names(rf"{EVALUATIONS}/\d+\.json"))
 

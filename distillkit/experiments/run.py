@@ -22,7 +22,7 @@ from distillkit.recipe.plugins import Trusted
 from distillkit.recipe.schema import Recipe
 from distillkit.recipe.text import to_yaml
 from distillkit.report.runs import read_log, run_report
-from distillkit.results import Metrics
+from distillkit.results import Choice, Metrics
 from distillkit.training.callbacks.base import Callback
 from distillkit.training.checkpoint import CHECKPOINT, is_intact
 from distillkit.training.rehearsal import rehearse, repays_rehearsal
@@ -78,8 +78,9 @@ def run_setup(
     share_teacher: bool = False,
     watchers: Sequence[Callback] = (),
     rescore: bool = False,
+    choice: Choice | None = None,
 ) -> Metrics:
-    """`rescore` brings a finished run's scores up to this release's rules."""
+    """`rescore` brings a finished run's scores up to this release's rules. A pick's `choice` heads the report."""
     recipe, data, models, world = setup.recipe, setup.data, setup.models, setup.data.compute.world
     _refuse_own_start(recipe, folder)
     ledger = Ledger(folder)  # only the main process writes, and it takes the one that it claims
@@ -110,7 +111,7 @@ def run_setup(
         phases = Trainer(models, ledger, trackers, watchers).train(setup.teacher_key() if share_teacher else None)
         models.finish()
         world.on_main_process(partial(_save_networks, models.started, ledger))
-        metrics = _score_and_report(Scoring(models.started, recipe, data), phases, ledger)
+        metrics = _score_and_report(Scoring(models.started, recipe, data), phases, ledger, choice)
         trackers.write_scores(metrics["retrieval"])
         log.info("the models, %s and %s are in %s", METRICS, REPORT, folder)
         return metrics
@@ -158,14 +159,16 @@ def _save_networks(networks: dict[str, Encoder], ledger: Ledger) -> None:
             ledger.write(f"{role}/{name}", content)
 
 
-def _score_and_report(scoring: Scoring, phases: dict[str, Any], ledger: Ledger) -> Metrics:
+def _score_and_report(
+    scoring: Scoring, phases: dict[str, Any], ledger: Ledger, choice: Choice | None = None
+) -> Metrics:
     metrics = scoring.metrics()
     metrics["phases"] = phases
     panels, recipe = scoring.panels(), to_yaml(scoring.recipe.as_plain())
 
     def write() -> None:
         folder = ledger.folder
-        ledger.write(REPORT, run_report(folder.resolve().name, metrics, read_log(folder / LOG), panels, recipe))
+        ledger.write(REPORT, run_report(folder.resolve().name, metrics, read_log(folder / LOG), panels, recipe, choice))
         ledger.write_json(METRICS, metrics)  # last: it marks the run as finished
 
     scoring.data.compute.world.on_main_process(write)

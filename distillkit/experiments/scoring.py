@@ -11,6 +11,7 @@ from distillkit.data.items import Holdout, short_digests
 from distillkit.evaluation.cost import measure_cost
 from distillkit.files import digest
 from distillkit.models.encoder import Encoder
+from distillkit.models.slimming import patch_of, set_patch
 from distillkit.recipe.schema import Recipe
 from distillkit.report.page import Panel
 from distillkit.report.samples import query_panels, views_panel
@@ -34,6 +35,8 @@ class Scoring:
             return
         if teacher:
             naive = teacher.framed_like(student)
+            if (patch := patch_of(student)) and patch_of(teacher) not in (None, patch):  # that takes no training
+                set_patch(naive, patch)
             if naive.spec.preprocessing.rule != teacher.spec.preprocessing.rule and _runs(naive):
                 self.settings["naive"] = naive, teacher
             if student.spec.dim == teacher.spec.dim and self._may_search(student, teacher):

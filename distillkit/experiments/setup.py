@@ -57,9 +57,11 @@ class Setup:
         trust_code: Trusted = (),
         stop_early: bool = True,
         once_unreadable: Mapping[str, str] | None = None,
+        data: RunData | None = None,
     ) -> None:
+        """`data` takes the place of the recipe's."""
         trusted = trusted_by(recipe, trust_code)
-        self.recipe, self.data = recipe, open_data(recipe, stop_early, once_unreadable)
+        self.recipe, self.data = recipe, data or open_data(recipe, stop_early, once_unreadable)
         self._plugins: dict[Keys, Any] = {entry.keys: entry.find() for entry in plugin_entries(recipe.as_plain())}
         self._code = self._plugins | {(role,): import_object(name) for role, name in _functions(recipe).items()}
         # Taken before any of it has run.
@@ -75,7 +77,7 @@ class Setup:
     def identity(self) -> Identity:
         recipe = self.recipe
         places = {"data": {"root", "dataset"}, "teacher": {"weights"}, "student": {"weights"}}
-        exclude: Any = {"runtime": True, "tune": True, **places}
+        exclude: Any = {"runtime": True, "tune": True, "pick": True, **places}
         sources: dict[str, Any] = {name: {} for name in recipe.phases}
         for keys, found in self._sources.items():
             if _is_loss(keys):

@@ -1,15 +1,18 @@
 """Finding every mistake in a recipe before anything is trained."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from distillkit.console import log
 from distillkit.errors import DistillkitError, RecipeError, did_you_mean
 from distillkit.experiments.plugins import plugin_entries
 from distillkit.losses.base import LearnerLoss
 from distillkit.losses.registry import LOSSES
-from distillkit.models.backbones import check_backbone
+from distillkit.models.backbones import check_backbone, is_function
 from distillkit.models.encoder import Encoder
 from distillkit.models.postprocessing import POSTPROCESSORS
+from distillkit.models.spec import ModelSpec
 from distillkit.models.stages import matrices_of_stages
 from distillkit.recipe.layers import Layer, flatten_layers, section
 from distillkit.recipe.schema import Phase, Recipe
@@ -23,6 +26,8 @@ from distillkit.training.trackers import check_installed
 def resolve_recipe(layers: list[Layer]) -> Recipe:
     """Checks the schema, backbones and plugins together. Reads neither images nor weights."""
     plain, problems = flatten_layers(layers), Problems()
+    if section(plain, "student").get("init") == "auto":
+        plain["student"] = _copy_if_possible(plain["student"], section(plain, "teacher"))
     recipe = problems.attempt(validate, Recipe, plain)
     for role in ("teacher", "student"):
         if isinstance(backbone := section(plain, role).get("backbone"), str):
@@ -43,6 +48,16 @@ def resolve_recipe(layers: list[Layer]) -> Recipe:
     problems.raise_any()
     assert recipe
     return recipe
+
+
+def _copy_if_possible(student: Layer, teacher: Layer) -> Layer:
+    """`init: auto` copies a timm teacher. One that needs the user's code leaves the student its own backbone."""
+    needs_code = is_function(str(teacher.get("backbone")))
+    with suppress(DistillkitError):  # the schema reports a missing model
+        if "backbone" not in teacher and teacher.get("weights"):
+            needs_code = not ModelSpec.of_folder(Path(str(teacher["weights"]))).architecture
+    dropped = ("init",) if needs_code else ("init", "backbone", "pool")
+    return {key: value for key, value in student.items() if key not in dropped}
 
 
 def _check_backbone(backbone: str, key: str) -> None:

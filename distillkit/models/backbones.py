@@ -104,4 +104,9 @@ def rebuild_backbone(spec: ModelSpec, source: object) -> nn.Module:
     if ":" in spec.architecture or not timm.is_model(spec.architecture):
         raise DistillkitError(f"{source} needs the architecture {spec.architecture}, which this timm does not have")
     arguments = {key: value for key, value in spec.arguments.items() if not key.startswith(LOADING_ARGUMENTS)}
-    return _create_timm(spec.architecture, False, arguments)
+    module = _create_timm(spec.architecture, False, arguments)
+    for name in spec.dropped_blocks:
+        if name not in dict(module.named_modules()):
+            raise DistillkitError(f"{source} drops the block {name}, which this timm's {spec.architecture} lacks")
+        module.set_submodule(name, nn.Identity())
+    return module

@@ -10,6 +10,7 @@ from distillkit.models.encoder import Encoder
 from distillkit.models.part import build_part, check_per_image
 from distillkit.models.pooling import POOLINGS
 from distillkit.models.saved import load_encoder
+from distillkit.models.slimming import cut_short, set_patch
 from distillkit.models.spec import USUAL_CROP, ModelSpec
 from distillkit.models.weights_file import load_weights_file
 from distillkit.recipe.schema import Network, Student
@@ -23,7 +24,7 @@ def build_encoder(
         assert network.weights
         encoder = _adjusted(load_encoder(network.weights, trusted), network)
     else:
-        encoder = _from_backbone(network, teacher)
+        encoder = _slimmed(_from_backbone(network, teacher), network)
     if whole_images:
         encoder.spec = encoder.spec.seeing_whole_images()
     return encoder
@@ -83,8 +84,16 @@ def _check_pooling(encoder: Encoder) -> None:
     check_per_image(lambda batch: on_cpu.pooling.read(on_cpu.features(batch)), images, f"the pooling {pool.type}")
 
 
+def _slimmed(encoder: Encoder, network: Network) -> Encoder:
+    if isinstance(network, Student) and network.patch:
+        set_patch(encoder, network.patch)
+    if isinstance(network, Student) and network.depth < 1:
+        cut_short(encoder, network.depth)
+    return encoder
+
+
 def _adjusted(encoder: Encoder, network: Network) -> Encoder:
     encoder.resize(network.size or encoder.size)
     if network.normalize not in (None, encoder.spec.normalize):
         encoder.describe(normalize=network.normalize, space="")
-    return encoder
+    return _slimmed(encoder, network)

@@ -1,17 +1,13 @@
-"""Turning an encoder into an ONNX graph, and that graph into int8."""
+"""Turning an encoder into an ONNX graph."""
 
 import base64
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import numpy as np
 import onnx
 import torch
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from torch import Tensor, nn
 
 from distillkit.errors import DistillkitError, first_line
@@ -33,7 +29,7 @@ class _Graph(nn.Module):
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter and the quantiser give advice about their own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -50,7 +46,7 @@ def trace(encoder: Encoder, compute: Callable[[Encoder, Tensor], Tensor], exampl
             f"{encoder.spec.backbone} was exported for a limited batch size, and ONNX needs a free one"
         )
     try:
-        with _quiet():
+        with quiet():
             program = torch.onnx.export(
                 _Graph(encoder, compute).eval(),
                 (example,),
@@ -79,32 +75,11 @@ def to_onnx(encoder: Encoder) -> onnx.ModelProto:
     return graph
 
 
-def with_checksum(serialised: bytes) -> bytes:
-    """Protobuf merges messages that follow one another, so the entry can come after the bytes that it covers."""
-    entry = onnx.StringStringEntryProto(key=CHECKSUM_KEY, value=checksum(serialised))
+def with_metadata(serialised: bytes, key: str, value: str) -> bytes:
+    """Protobuf merges messages that follow one another, so an entry can simply come after the graph."""
+    entry = onnx.StringStringEntryProto(key=key, value=value)
     return serialised + onnx.ModelProto(metadata_props=[entry]).SerializeToString()
 
 
-class _Calibration(CalibrationDataReader):
-    def __init__(self, batches: Iterable[np.ndarray]) -> None:
-        self._batches = ({INPUT: batch} for batch in batches)
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self._batches, None)
-
-
-def to_int8(graph: onnx.ModelProto, batches: Iterable[np.ndarray], reduce_range: bool) -> bytes:
-    """Quantises the backbone. Normalisation, pooling and the projection stay in fp32."""
-    with TemporaryDirectory() as folder, _quiet():
-        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        onnx.save(graph, source)
-        quantize_static(
-            source,
-            target,
-            _Calibration(batches),
-            op_types_to_quantize=["Conv", "MatMul", "Add", "Relu", "MaxPool"],
-            per_channel=True,
-            reduce_range=reduce_range,
-            activation_type=QuantType.QUInt8,
-        )
-        return target.read_bytes()
+def with_checksum(serialised: bytes) -> bytes:
+    return with_metadata(serialised, CHECKSUM_KEY, checksum(serialised))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 WHITENING_FLOOR = 0.2  # of the mean variance; few images say little about the quiet directions
+WITHIN_CLASS_FLOOR = 3  # likewise, and other classes will vary in other directions
 
 
 def _covariance(centred: Tensor, shrinkage: float) -> Tensor:
@@ -23,6 +24,15 @@ def principal_components(features: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     rotation = nn.init.orthogonal_(torch.empty(dim, len(components), dtype=torch.float64))
     weight = rotation @ components
     return weight, -weight @ mean
+
+
+def within_class_whitening(features: Tensor, labels: Tensor) -> Tensor:
+    """A symmetric matrix that shrinks the directions in which images of one class differ (Hatch et al. 2006)."""
+    features, classes = features.double(), labels.unique(return_inverse=True)[1]
+    sums = torch.zeros(int(classes.max()) + 1, features.shape[1], dtype=torch.float64).index_add_(0, classes, features)
+    deviations = features - (sums / classes.bincount()[:, None])[classes]
+    variances, directions = torch.linalg.eigh(_covariance(deviations, 0))
+    return (directions * (1 + variances / (WITHIN_CLASS_FLOOR * variances.mean() + 1e-12)).rsqrt()) @ directions.T
 
 
 def least_squares(features: Tensor, targets: Tensor, ridge: float = 1) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from distillkit.errors import DistillkitError
 from distillkit.files import parse_versioned
 
-MODEL_FORMAT = 4
+MODEL_FORMAT = 5  # 5 has `dropped_blocks`
 USUAL_CROP = 0.875
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 
@@ -119,6 +119,7 @@ class ModelSpec(BaseModel):
     architecture: str | None = None
     arguments: dict[str, object] = {}
     code_digest: str | None = None
+    dropped_blocks: tuple[str, ...] = ()  # the backbone's modules that pass their input on unchanged
     pool: PartSpec
     extra_stages: tuple[Literal[1, 2, 3], ...] = ()  # pooled beside the last stage
     extra_pool: Literal["avg", "gem", "max"] = "avg"
@@ -138,7 +139,7 @@ class ModelSpec(BaseModel):
     def parse(cls, text: str | bytes, source: object) -> "ModelSpec":
         stored = parse_versioned(text, MODEL_FORMAT, source)
         try:
-            spec = cls.model_validate(stored if stored["format"] == MODEL_FORMAT else _from_format_3(stored))
+            spec = cls.model_validate(stored if stored["format"] >= 4 else _from_format_3(stored))
         except ValidationError as error:
             found = error.errors()[0]
             raise DistillkitError(f"{source} is damaged: {'.'.join(map(str, found['loc']))}: {found['msg']}") from None

@@ -86,7 +86,7 @@ def flatten_layers(layers: list[Layer]) -> Layer:
             wishes = [section(later, "teacher").get("retrain") for later in layers[number:]]
             if not next((wish for wish in reversed(wishes) if wish is not None), False):
                 merged = _spare_teacher(merged, layer)
-        merged = _merge(merged, layer, ())
+        merged = _merge(_without_rivals(merged, layer), layer, ())
         _place_phases(merged)
     return merged
 
@@ -118,6 +118,16 @@ def _spare_teacher(inherited: Layer, layer: Layer) -> Layer:
     shaping = ("pool", "dim", "size", "normalize", "retrain")
     teacher = {key: value for key, value in section(inherited, "teacher").items() if key not in shaping}
     return inherited | {"teacher": teacher, "phases": phases}
+
+
+def _without_rivals(inherited: Layer, layer: Layer) -> Layer:
+    """A layer that names a network has chosen it, so `pick` loses its inherited list for that role."""
+    chosen = [
+        f"{role}s" for role in ("teacher", "student") if any(map(section(layer, role).get, ("backbone", "weights")))
+    ]
+    if not chosen or not (plan := section(inherited, "pick")):
+        return inherited
+    return inherited | {"pick": {key: value for key, value in plan.items() if key not in chosen}}
 
 
 def _alternatives(inherited: Layer, path: tuple[str, ...], key: str, value: Any) -> tuple[str, ...]:

@@ -26,6 +26,8 @@ class Data(Strict):
     test_fraction: Annotated[float, Field(gt=0, le=1)] = 0.3
     val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     val_below_classes: NonNegativeInt = 0
+    val_by: Literal["classes", "images"] = "classes"
+    watch: bool = False
     score_on: Literal["test", "val"] = "test"
     gallery_embeddings: FilePath | None = None
 
@@ -68,6 +70,7 @@ class Network(Strict):
 
 class Teacher(Network):
     retrain: bool = False
+    whiten_classes: bool = False
 
     @property
     def is_brought(self) -> bool:
@@ -85,6 +88,8 @@ class Teacher(Network):
 class Student(Network):
     init: Literal["teacher"] | None = None
     zoom: Annotated[float, Field(ge=1, le=8)] | Literal["auto"] | None = None
+    depth: Annotated[float, Field(gt=0, le=1)] = 1
+    patch: Annotated[int, Field(ge=2, le=128)] | None = None
     whiten: PositiveInt | None = None
     whiten_stages: list[Literal[1, 2, 3]] = []
     whiten_pool: Literal["gem"] | None = None
@@ -133,12 +138,13 @@ class Phase(Strict):
     epoch_images: PositiveInt | None = None
     optimizer: Literal["adamw", "muon"] = "adamw"
     freeze_stages: list[Literal[1, 2, 3, 4]] = []
-    lr: PositiveFloat = 1e-4
+    lr: PositiveFloat | Literal["auto"] = 1e-4
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.3
     weight_decay: NonNegativeFloat = 1e-6
     table_lr: NonNegativeFloat = 1.0
     reuse: PositiveInt = 1
     validations: NonNegativeInt = 0
+    validate_by: Literal["score", "agreement"] = "score"
     callbacks: dict[str, Options] = {}
 
     @validator(mode="after")
@@ -202,6 +208,14 @@ class Tune(Strict):
         return self
 
 
+class Pick(Strict):
+    teachers: list[Options] = []  # each holds keys of `teacher`
+    students: list[Options] = []
+    images: Annotated[int, Field(ge=16)] = 384
+    trials: NonNegativeInt = 4
+    trial_steps: PositiveInt = 30
+
+
 class Recipe(Strict):
     seed: int = 0
     data: Data
@@ -210,6 +224,7 @@ class Recipe(Strict):
     phases: dict[str, Phase] = {}
     runtime: Runtime = Runtime()
     tune: Tune | None = None
+    pick: Pick | None = None
 
     @validator(mode="after")
     def _networks_fit_phases(self) -> Self:

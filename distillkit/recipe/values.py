@@ -10,7 +10,14 @@ from distillkit.errors import RecipeError
 from distillkit.files import PathLike
 from distillkit.recipe.plugins import reference_to
 
-PATH_KEYS = ("data.root", "data.gallery_embeddings", "teacher.weights", "student.weights")
+PATH_KEYS = (
+    "data.root",
+    "data.gallery_embeddings",
+    "teacher.weights",
+    "student.weights",
+    "pick.teachers.weights",
+    "pick.students.weights",
+)
 PLUGIN_LISTS = ("losses", "steps", "callbacks", "postprocess")  # each holds entries by name
 CODE_KEYS = ("type", "backbone", "pool", "dataset")
 Keys = tuple[str, ...]

@@ -1,7 +1,7 @@
 """The reports' figures, as inline images."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib import rc_context
@@ -37,15 +37,40 @@ def _finish(axes: Axes, handles: list[Any], names: Sequence[str]) -> str:
 as_text = rc_context({"text.parse_math": False, "svg.fonttype": "none"})
 
 
-@as_text
-def score_against_cost(points: Sequence[Point], metric: str) -> str:
-    axes = _axes(xlabel="query GFLOPs", ylabel=f"{metric} (%)", xscale="log")
+def _cost_axes(costs: Sequence[float], metric: str, unit: str = "GFLOPs") -> Axes:
+    axes = _axes(xlabel=f"query {unit}", ylabel=f"{metric} (%)", xscale="log")
     axes.xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
         major_formatter=StrMethodFormatter("{x:g}"),
         minor_formatter=NullFormatter(),
     )
-    axes.set_xlim(min(point[1] for point in points) / 1.8, max(point[1] for point in points) * 1.8)
+    axes.set_xlim(min(costs) / 1.8, max(costs) * 1.8)
+    return axes
+
+
+@as_text
+def numbered_scores(
+    groups: Mapping[str, Sequence[tuple[int, float, float]]], metric: str, unit: str, budget: float | None
+) -> str:
+    """Each point is a number in a table, a cost and a score."""
+    axes = _cost_axes(
+        [cost for points in groups.values() for _, cost, _ in points] + ([budget] if budget else []), metric, unit
+    )
+    handles: list[Any] = []
+    for marker, points in zip(MARKERS, groups.values()):
+        handles.append(
+            axes.scatter([point[1] for point in points], [100 * point[2] for point in points], 20, marker=marker)
+        )
+        for number, cost, score in points:
+            axes.annotate(str(number), (cost, 100 * score), (4, -2), textcoords="offset points", fontsize=7)
+    if budget:
+        handles.append(axes.axvline(budget, color="grey", linestyle=":"))
+    return _finish(axes, handles, [*groups, "the budget"][: len(handles)])
+
+
+@as_text
+def score_against_cost(points: Sequence[Point], metric: str) -> str:
+    axes = _cost_axes([point[1] for point in points], metric)
     handles = [
         axes.errorbar(cost, 100 * score, 100 * spread or None, fmt=MARKERS[number % len(MARKERS)], capsize=3, ms=7)
         for number, (_, cost, score, spread) in enumerate(points)

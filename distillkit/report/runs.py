@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from distillkit.report.candidates import candidate_plots, candidates_table
 from distillkit.report.page import Panel, render_page
 from distillkit.report.plots import Curves, loss_curves, score_against_cost
 from distillkit.report.tables import METRIC_TITLES, edits_table, query_cost, run_table
-from distillkit.results import Metrics
+from distillkit.results import Choice, Metrics
 
 NOT_TERMS = ("phase", "step", "seconds", "grad_norm", "resumed_at", "validation")
 
@@ -33,15 +34,24 @@ def phase_curves(log: list[dict[str, Any]]) -> dict[str, Curves]:
     return {phase: dict(curves) for phase, curves in phases.items()}
 
 
-def run_report(title: str, metrics: Metrics, log: list[dict[str, Any]], panels: list[Panel], recipe: str) -> str:
+def run_report(
+    title: str,
+    metrics: Metrics,
+    log: list[dict[str, Any]],
+    panels: list[Panel],
+    recipe: str,
+    choice: Choice | None = None,
+) -> str:
     headline = metrics["headline"]
     points = [
         (setting, cost["gflops"], scores[headline], 0.0)
         for setting, scores in metrics["retrieval"].items()
         if (cost := query_cost(metrics, setting))
     ]
+    tables = run_table(metrics), edits_table(metrics), choice and candidates_table(choice)
     plots = {
+        "The candidates": candidate_plots(choice) if choice else [],
         "Score against query cost": [score_against_cost(points, METRIC_TITLES[headline])],
         "Losses": [loss_curves(phase, curves) for phase, curves in phase_curves(log).items()],
     }
-    return render_page(title, list(filter(None, (run_table(metrics), edits_table(metrics)))), plots, panels, recipe)
+    return render_page(title, list(filter(None, tables)), plots, panels, recipe)

@@ -33,6 +33,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
+    verdicts: list[str] = field(default_factory=list)  # what the reader must know first
 
     def print(self) -> None:
         table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -44,6 +45,8 @@ class Table:
         console = Console()
         if not console.is_terminal:  # a pipe has no edge to wrap at
             console.width = 10_000
+        for verdict in self.verdicts:
+            console.print(Text(printable(verdict), "bold"), end="\n\n")
         console.print(table, *(Text(printable(note)) for note in self.notes), sep="\n")
 
     def markdown(self) -> str:
@@ -106,7 +109,32 @@ def run_table(metrics: Metrics) -> Table:
         notes.append(f"The student zooms in on the middle {1 / zooms[-1]:.0%} of each side of the teacher's view.")
         if metrics.get("scoring"):
             notes.append("So do naive and untrained.")
-    return Table(["setting", *(METRIC_TITLES[name] for name in names), "query px", "GFLOPs", "ms"], rows, notes)
+    header = ["setting", *(METRIC_TITLES[name] for name in names), "query px", "GFLOPs", "ms"]
+    return Table(header, rows, notes, shortfalls(metrics))
+
+
+def shortfalls(metrics: Metrics) -> list[str]:
+    """Where something that needs no training beats the student, with what to try."""
+    scores = {setting: found[metrics["headline"]] for setting, found in metrics["retrieval"].items()}
+    if (judged := judged_setting(scores)) == "teacher":
+        return []
+
+    def loses_to(setting: str, what: str, advice: str) -> list[str]:
+        if round(100 * scores.get(setting, 0), 1) <= round(100 * scores[judged], 1):
+            return []
+        ours, theirs, metric = percent(scores[judged]), percent(scores[setting]), METRIC_TITLES[metrics["headline"]]
+        return [f"The student ({judged}: {ours} {metric}) is worse than {what} ({setting}: {theirs}). {advice}"]
+
+    retry = "lr: auto with more steps, or `distillkit pick`" if judged == "asymmetric" else "lr: auto with more steps"
+    naive_advice = f"Use the teacher at that size, or try {retry}."
+    if "naive" in scores and (ratio := metrics["cost"]["naive"]["gflops"] / metrics["cost"]["student"]["gflops"]) > 1.1:
+        naive_advice = f"That takes {ratio:.1f} times the student's FLOPs. If you can afford it, use it."
+    untrained_advice = f"Try {retry}."
+    if judged == "asymmetric":
+        best = max(("untrained", "student"), key=lambda setting: scores.get(setting, 0))
+        untrained_advice = f"If you can embed the gallery again, use the run's {best}/ for both. Otherwise try {retry}."
+    untrained = loses_to("untrained", "the untrained small model on a gallery of its own", untrained_advice)
+    return loses_to("naive", "the teacher given the same small queries", naive_advice) + untrained
 
 
 def edits_table(metrics: Metrics) -> Table | None:

@@ -13,12 +13,12 @@ from distillkit.data.inspection import inspect_items
 from distillkit.data.items import Holdout, Item, fingerprint, short_digests
 from distillkit.data.readers import PUBLISHED, list_items
 from distillkit.errors import DistillkitError, some
-from distillkit.files import digest
 from distillkit.recipe.schema import Data
 from distillkit.tasks.base import Task
 from distillkit.tasks.classes import Classes
 from distillkit.tasks.copies import Copies
 from distillkit.tasks.unlabelled import Unlabelled
+from distillkit.tasks.validation import from_each_class, shuffled, split_off, watched_images
 
 SCORED_VAL_FRACTION = 0.5
 
@@ -116,11 +116,8 @@ def split_items(items: list[Item], data: Data) -> Splits:
         val, test = [], val
     if not test:
         train, test = _hold_out(train, task, data.test_fraction, ("test", data.split_seed))
-    val_fraction = data.val_fraction or (SCORED_VAL_FRACTION if data.score_on == "val" else 0)
-    if data.val_fraction is None and not val_fraction:
-        val_fraction = task.default_val_fraction(train, data)
-    if val_fraction and not val and (train or data.score_on == "val"):
-        train, val = _hold_out(train, task, val_fraction, ("val", data.split_seed))
+    if not val and (train or data.score_on == "val"):
+        train, val = _with_validation(train, test, task, data)
     if data.score_on == "val":
         val, test = [], val
     held_out = {item.digest for item in val + test}
@@ -135,9 +132,22 @@ def split_items(items: list[Item], data: Data) -> Splits:
     return Splits(task, train, *holdouts, fingerprints, len(shared), repeated)
 
 
+def _with_validation(train: list[Item], test: list[Item], task: Task, data: Data) -> tuple[list[Item], list[Item]]:
+    seed, fraction = ("val", data.split_seed), data.val_fraction or 0
+    if data.score_on == "val":
+        fraction = fraction or SCORED_VAL_FRACTION
+    elif data.val_fraction is None and data.watch:
+        return split_off(train, watched_images(train, test, task, seed))
+    elif data.val_fraction is None:
+        fraction = task.default_val_fraction(train, data)
+    if fraction and data.val_by == "images" and task.name == Classes.name:
+        return split_off(train, from_each_class(train, fraction, seed))
+    return _hold_out(train, task, fraction, seed) if fraction else (train, [])
+
+
 def _hold_out(items: list[Item], task: Task, fraction: float, seed: object) -> tuple[list[Item], list[Item]]:
     groups = [task.group(item) for item in items]
-    order = sorted(set(groups), key=lambda group: digest(f"{seed}{group}".encode(errors="surrogatepass")))
+    order = shuffled(groups, seed)
     count = max(2, round(len(order) * fraction))
     if task.most_held_out and fraction < 1:
         count = min(count, task.most_held_out)

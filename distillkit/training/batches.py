@@ -130,9 +130,11 @@ class Batches:
             self._stream.synchronize()  # on the loading thread, so training does not wait
         return batch
 
-    def sample(self, images: int, views: int, preprocessing: Preprocessing, position: int = 0) -> Tensor:
-        """Views like the phase's, of images from all over the training set; the same on every rank."""
-        train, plan = self.data.splits.train, self.plan.with_count(views)
+    def sample(
+        self, images: int, views: int, preprocessing: Preprocessing, position: int = 0, plan: ViewPlan | None = None
+    ) -> Tensor:
+        """Views like the phase's, or the plan's, of images from all over the training set; the same on every rank."""
+        train, plan = self.data.splits.train, (plan or self.plan).with_count(views)
         items = [train[image] for image in ImageSampler(len(train), images, self.seed)(position)]
         decoded = [(item, source) for item in items if isinstance(source := self._decode(item), Tensor)]
         drawn = plan.draw(self.seed + position, [item for item, _ in decoded])

@@ -11,7 +11,7 @@ from torch import Tensor
 from distillkit.losses.base import NetworkInfo
 from distillkit.models.base import readable_in
 from distillkit.models.encoder import Encoder
-from distillkit.models.projection import least_squares, principal_components
+from distillkit.models.projection import least_squares, principal_components, within_class_whitening
 from distillkit.models.torch_model import as_images
 from distillkit.tasks.run_data import RunData
 
@@ -24,15 +24,23 @@ def readable_rows(*arrays: np.ndarray) -> list[Tensor]:
     return [torch.from_numpy(array[rows]) for array in arrays]
 
 
-def start_projection(encoder: Encoder, data: RunData, aligned_to: Encoder | None = None) -> None:
+def start_projection(
+    encoder: Encoder, data: RunData, aligned_to: Encoder | None = None, by_class: bool = False
+) -> None:
     assert encoder.projection
     headless = encoder.headless()
-    only_rotates = encoder.spec.dim >= headless.spec.dim and not aligned_to
+    labels = data.splits.labels if by_class else None
+    only_rotates = encoder.spec.dim >= headless.spec.dim and not aligned_to and labels is None
     count = FOR_A_MEAN if only_rotates else FOR_A_COVARIANCE
     features = data.embed_sample(headless, count)
     if aligned_to:
         inputs, targets = readable_rows(features, data.embed_sample(aligned_to, count))
         weight, bias = least_squares(inputs, targets)
+    elif labels is not None:
+        inputs, classes = readable_rows(features)[0], labels[data.sample(count)][readable_in(features)]
+        whitening = within_class_whitening(inputs, torch.from_numpy(classes))
+        weight, bias = principal_components(inputs.double() @ whitening, encoder.spec.dim)
+        weight = weight @ whitening
     else:
         weight, bias = principal_components(readable_rows(features)[0], encoder.spec.dim)
     encoder.projection.load_state_dict({"weight": weight, "bias": bias})

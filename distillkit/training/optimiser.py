@@ -32,6 +32,7 @@ class Optimiser:
 
     def __init__(self, parameters: list[Tensor], backbone_weights: list[Tensor], phase: Phase, bf16: bool) -> None:
         self.parameters, self.phase = parameters, phase
+        self.lr = 0.0 if phase.lr == "auto" else phase.lr  # a callback then sets it
         self.momenta = {p: torch.zeros_like(p) for p in backbone_weights} if phase.optimizer == "muon" else {}
         # timm's and torch's Muon classes always use bf16, which crawls on a processor without it.
         self.dtype = torch.bfloat16 if bf16 else torch.float32
@@ -52,17 +53,18 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
+        """`rate` is a share of the peak."""
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 # A table takes a plain step: Adam's cost and memory would grow with its rows.
                 rows, parameter.grad = parameter.grad.coalesce(), None
                 parameter.index_add_(0, rows.indices()[0], rows.values(), alpha=-self.phase.table_lr * rate)
             elif parameter.grad is not None and parameter in self.momenta:
-                self._muon_step(parameter, parameter.grad, self.phase.lr * rate)
+                self._muon_step(parameter, parameter.grad, self.lr * rate)
         for parameter, alias in self.aliases.items():
             alias.grad = None if parameter.grad is None else _as_stored(parameter.grad)
         for group in self.adam.param_groups:
-            group["lr"] = self.phase.lr * rate
+            group["lr"] = self.lr * rate
         self.adam.step()
         self.adam.zero_grad()
 
@@ -73,6 +75,12 @@ class Optimiser:
         matrix = zeropower_via_newtonschulz(direction.flatten(1), *NEWTON_SCHULZ, eps=1e-12, dtype=self.dtype)
         weight.mul_(1 - lr * self.phase.weight_decay)
         weight.add_(matrix.reshape(weight.shape), alpha=-lr * ADAM_STEP_SIZE * max(matrix.shape) ** 0.5)
+
+    def reset(self) -> None:
+        """Forget the steps so far."""
+        self.adam.state.clear()
+        for momentum in self.momenta.values():
+            momentum.zero_()
 
     def state(self) -> dict[str, Any]:
         return {"adam": self.adam.state_dict(), "momenta": list(self.momenta.values())}

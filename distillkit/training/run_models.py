@@ -71,7 +71,8 @@ class RunModels:
 
     def _start(self, role: str, network: Encoder, aligned_to: Encoder | None = None) -> None:
         if network.has_random_projection:
-            start_projection(network, self.data, aligned_to)
+            by_class = role == "teacher" and bool(self.recipe.teacher and self.recipe.teacher.whiten_classes)
+            start_projection(network, self.data, aligned_to, by_class)
         if not network.spec.space:
             give_own_space(network)
         self.started[role] = network

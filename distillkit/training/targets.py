@@ -95,21 +95,25 @@ class FrozenTeacher:
         return (self.tries_int8 and self._quantised()) or (lambda images: self.with_stages(images, False).raw)
 
     def _quantised(self) -> Callable[[Tensor], Tensor] | None:
-        from distillkit.models.onnx_export import to_int8, trace
-        from distillkit.models.onnx_model import INPUT, open_session
+        from distillkit.models.onnx_export import trace
+        from distillkit.models.onnx_model import INPUT, open_session, run_each
+        from distillkit.models.quantisation import is_dynamic, to_int8
 
         sample = self.batches.sample(SAMPLE_IMAGES, SAMPLE_VIEWS, self.exact.spec.preprocessing)
         calibration, check = sample.chunk(2)
         try:
             graph = trace(self.exact, lambda teacher, images: teacher(images).raw, check[:2].contiguous())
-            int8 = to_int8(graph, (view[None].numpy() for view in calibration), reduce_range=not has_vnni())
+            int8 = to_int8(graph, np.ascontiguousarray(calibration), reduce_range=not has_vnni())
             session = open_session(int8, torch.get_num_threads())
         except Exception as error:  # a speed-up must not stop a run that can do without it
             log.info("the teacher runs in %s, since it cannot be quantised: %s", self.precision, first_line(error))
             return None
 
+        one_by_one = is_dynamic(graph)
+
         def forward(images: Tensor) -> Tensor:
-            return torch.from_numpy(session.run(None, {INPUT: np.ascontiguousarray(images)})[0])
+            pixels = np.ascontiguousarray(images)
+            return torch.from_numpy(run_each(session, pixels) if one_by_one else session.run(None, {INPUT: pixels})[0])
 
         with torch.no_grad():
             cosines = [

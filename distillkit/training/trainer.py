@@ -26,10 +26,12 @@ LOG = "log.jsonl"
 
 
 def callback_entries(recipe: Recipe, name: str) -> dict[str, Options]:
-    """With the two that have keys of their own. The first phase that aligns the student chooses its zoom."""
+    """With the three that have keys of their own. The first phase that aligns the student chooses its zoom."""
     phase, entries = recipe.phases[name], dict[str, Options]()
     if phase.validations:
-        entries["keep_best"] = {"validations": phase.validations}
+        entries["keep_best"] = {"validations": phase.validations, "by": phase.validate_by}
+    if phase.lr == "auto":
+        entries["lr_trial"] = {}
     if recipe.student and recipe.student.zoom == "auto":
         aligning = (known for known, other in recipe.phases.items() if Objective(other.losses, known).aligns)
         if name == next(aligning, None):

@@ -1,7 +1,7 @@
 """Ending a phase with the weights that scored best on the validation images."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
@@ -10,10 +10,13 @@ from distillkit.training.loop import PhaseLoop
 
 
 class KeepBest(Callback):
-    """Scores at the start, and `validations` times more. Without validation images it does nothing."""
+    """Scores at the start, and `validations` times more. Without validation images it does nothing.
 
-    def __init__(self, validations: PositiveInt = 1) -> None:
-        self.validations = validations
+    It goes `by` the run's headline score, or by an aligned student's agreement with its teacher, without labels.
+    """
+
+    def __init__(self, validations: PositiveInt = 1, by: Literal["score", "agreement"] = "score") -> None:
+        self.validations, self.by = validations, by
         self.best: dict[str, Any] = {}
 
     def before_step(self, loop: PhaseLoop) -> None:
@@ -25,7 +28,10 @@ class KeepBest(Callback):
             loop.log(validation=score)
 
     def _validate(self, loop: PhaseLoop) -> float | None:
-        score = loop.score("val")
+        if self.by == "agreement" and loop.objective.aligns and loop.data.val:
+            score: float | None = loop.data.val.agreement(loop.networks["student"], loop.networks["teacher"])
+        else:
+            score = loop.score("val")
         if score is not None and (not self.best or score >= self.best["score"]):
             weights = {role: deepcopy(network.state_dict()) for role, network in loop.learners.items()}
             # Another callback may change what a network sees, and the score holds only for what it saw.

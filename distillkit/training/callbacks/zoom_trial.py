@@ -5,30 +5,51 @@ from functools import partial
 from typing import Annotated
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from pydantic import Field
+from torch import Tensor
 
 from distillkit.console import log
 from distillkit.errors import DistillkitError
 from distillkit.models.encoder import Encoder
+from distillkit.models.torch_model import frozen_copy, inference_batch
 from distillkit.training.callbacks.base import Callback
 from distillkit.training.loop import PhaseLoop
+from distillkit.views.plan import ViewPlan
+from distillkit.views.step import resize_views
 
-JUDGED_IMAGES = 128
-CLEAR_GAIN = 2  # standard errors
+JUDGED_IMAGES = 128  # every other one is framed off centre
+OFF_CENTRE = 0.2  # of the side
+CLEAR = 2  # standard errors
+
+
+def _is_clear(gains: np.ndarray) -> bool:
+    return bool(gains.mean() > CLEAR * gains.std() / len(gains) ** 0.5)
 
 
 def choose_zoom(errors: Mapping[float, np.ndarray], teacher_errors: Callable[[float], np.ndarray]) -> float:
-    """The zoom with the least error, if it clearly beats none. Errors are of each image; NaN for an unreadable one.
+    """The zoom with the least error, if it clearly beats none. Errors are of each view, the odd ones off centre.
 
-    Where the teacher itself does worse with only that middle, the edges matter, and more training would show it.
+    A zoom is passed over if it clearly loses on those, or if the teacher itself does worse with only that middle:
+    the edges then matter, and more training would show it.
     """
-    for zoom in sorted(errors, key=lambda zoom: np.nanmean(errors[zoom])):
+    for zoom in sorted(errors, key=lambda zoom: errors[zoom].mean()):
         gains = errors[1] - errors[zoom]
-        if not np.nanmean(gains) > CLEAR_GAIN * np.nanstd(gains) / len(gains) ** 0.5:
+        if not _is_clear(gains):
             break
-        if np.nanmean(teacher_errors(zoom)) <= np.nanmean(errors[zoom]):
+        if not _is_clear(-gains[1::2]) and teacher_errors(zoom).mean() <= errors[zoom].mean():
             return zoom
     return 1
+
+
+def move_off_centre(views: Tensor) -> None:
+    """Shift the odd views towards each corner in turn. Their mirror image fills the gap."""
+    height, width = views.shape[2:]
+    down, across = round(OFF_CENTRE * height), round(OFF_CENTRE * width)
+    for number, view in enumerate(views[1::2]):
+        top, left = 2 * down * (number % 2), 2 * across * (number // 2 % 2)
+        view.copy_(F.pad(view, (across, across, down, down), "reflect")[:, top : top + height, left : left + width])
 
 
 class ZoomTrial(Callback):
@@ -57,17 +78,30 @@ class ZoomTrial(Callback):
         if loop.step < self.steps:
             zoom = self.zooms[loop.step % len(self.zooms)]
         elif loop.step == self.steps > 0:
-            zoom = self._judge(loop)
+            zoom = loop.compute.world.on_main_process(partial(self._judge, loop))
             log.info("the student keeps a zoom of %g", zoom)
         else:
             return
         self.student.spec = self.student.spec.zoomed_into(self.teacher.spec, zoom)
 
+    @torch.no_grad()
     def _judge(self, loop: PhaseLoop) -> float:
-        wanted = loop.embed(self.teacher, JUDGED_IMAGES)
+        views = loop.batches.sample(JUDGED_IMAGES, 1, self.teacher.spec.preprocessing, plan=ViewPlan({}))
+        move_off_centre(views)
+        teacher, student = frozen_copy(self.teacher), frozen_copy(self.student)
+
+        def embed(network: Encoder, zoom: float) -> Tensor:
+            top, left = (round(side * (1 - 1 / zoom) / 2) for side in views.shape[2:])
+            middles = views[..., top : views.shape[2] - top, left : views.shape[3] - left].split(
+                inference_batch(network)
+            )
+            inputs = (resize_views(part.to(network.device), network.spec.preprocessing.shape) for part in middles)
+            with loop.compute.autocast():
+                return torch.cat([network(images).embedding for images in inputs])
+
+        wanted = embed(teacher, 1)
 
         def errors(network: Encoder, zoom: float) -> np.ndarray:
-            zoomed = network.variant(network.spec.zoomed_into(self.teacher.spec, zoom))
-            return np.square(loop.embed(zoomed, JUDGED_IMAGES) - wanted).sum(1)
+            return (embed(network, zoom) - wanted).square().sum(1).cpu().numpy()
 
-        return choose_zoom({zoom: errors(self.student, zoom) for zoom in self.zooms}, partial(errors, self.teacher))
+        return choose_zoom({zoom: errors(student, zoom) for zoom in self.zooms}, partial(errors, teacher))

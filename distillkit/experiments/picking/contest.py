@@ -1,0 +1,144 @@
+"""From a list of candidates to one: a screen in closed form, then brief runs of the promising ones."""
+
+from collections.abc import Sequence
+
+import optuna
+
+from distillkit.console import log, silenced
+from distillkit.errors import DistillkitError, Interrupted, first_line
+from distillkit.experiments.folder import MODEL_FILES
+from distillkit.experiments.picking import clock as estimates
+from distillkit.experiments.picking.budget import Budget
+from distillkit.experiments.picking.clock import Clock, Deadline
+from distillkit.experiments.picking.progress import TRIALS, Progress
+from distillkit.experiments.picking.recipes import Recipes
+from distillkit.experiments.picking.sample import sampled
+from distillkit.experiments.picking.screen import Screen
+from distillkit.experiments.run import run_setup
+from distillkit.experiments.setup import Setup, open_data
+from distillkit.experiments.tune import Pruning
+from distillkit.ledger import Ledger
+from distillkit.recipe.schema import Options
+from distillkit.report.tables import percent
+from distillkit.results import Candidate
+from distillkit.training.checkpoint import CHECKPOINT
+
+SCREENING_ENDS, TRIALS_END = 0.25, 0.5  # as shares of the time
+OUT_OF_REACH = 0.1  # of promise, below the best
+
+
+def promise(candidate: Candidate) -> float:
+    """Training closes about half of the gap to the teacher."""
+    return (candidate["screen_score"] + max(candidate["screen_score"], candidate["teacher_score"])) / 2
+
+
+def standing(candidate: Candidate) -> tuple[float, float]:
+    return candidate.get("trial_score", -1), promise(candidate)
+
+
+class Contest:
+    def __init__(
+        self, recipes: Recipes, budget: Budget, clock: Clock, progress: Progress, trusted: Sequence[str]
+    ) -> None:
+        self.recipes, self.budget, self.clock, self.progress, self.trusted = recipes, budget, clock, progress, trusted
+        with silenced():
+            self.data = sampled(open_data(recipes.on_validation({}, {})), recipes.plan.images)
+        self._screen: Screen | None = None
+
+    def screen_all(self) -> None:
+        """In the recipe's order, for as long as there is time."""
+        progress, failed = self.progress, dict[int, str]()
+        for number, (teacher, student) in enumerate(self.recipes.pairs()):
+            if number < progress.screened:
+                continue
+            if progress.candidates and self.clock.left(SCREENING_ENDS) < 0:
+                progress.skip(teacher, student, "there was no time to screen it")
+            elif id(teacher) in failed:
+                progress.skip(teacher, student, failed[id(teacher)])
+            else:
+                try:
+                    self._screen_of(teacher)
+                except DistillkitError as error:
+                    log.warning("the teacher %s is left out: %s", teacher.get("backbone", "of the recipe"), error)
+                    progress.skip(teacher, student, failed.setdefault(id(teacher), str(error)))
+                else:
+                    self._screen_one(teacher, student)
+            progress.screened = number + 1
+            progress.save()
+
+    def _screen_of(self, teacher: Options) -> Screen:
+        if not self._screen or self._screen.entry != teacher:
+            self._screen = None  # one teacher at a time is in memory
+            self._screen = Screen(teacher, self.recipes.on_validation, self.data, self.trusted)
+        return self._screen
+
+    def _screen_one(self, teacher: Options, student: Options) -> None:
+        try:
+            for candidate in list(self._screen_of(teacher).candidates(student, self.budget)):
+                self.progress.candidates.append(candidate)
+                log.info("%s without training: %s", percent(candidate["screen_score"]), candidate["name"])
+        except DistillkitError as error:
+            self.progress.skip(teacher, student, str(error))
+
+    def try_promising(self) -> None:
+        ranked, tried = sorted(self.progress.candidates, key=promise, reverse=True), 0
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=2)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        study = optuna.create_study(direction="maximize", pruner=pruner)
+        rivals = [candidate for candidate in ranked if promise(candidate) >= promise(ranked[0]) - OUT_OF_REACH]
+        for number, candidate in enumerate(rivals if len(rivals) > 1 else ()):
+            if tried == self.recipes.plan.trials or self.clock.left(TRIALS_END) < 0:
+                break
+            if "trial_score" in candidate:  # from before a resume
+                looks = {int(look): score for look, score in candidate["looks"].items()}
+                study.add_trial(optuna.trial.create_trial(value=candidate["trial_score"], intermediate_values=looks))
+            elif "outcome" not in candidate and self.measure(candidate):
+                self._try(candidate, study, number)
+                self.progress.save()
+            tried += "looks" in candidate
+
+    def measure(self, candidate: Candidate) -> bool:
+        """False if it proves to be over the budget, or the same as another."""
+        if "seconds_an_image" not in candidate and "outcome" not in candidate:
+            measured = [other for other in self.progress.candidates if "seconds_an_image" in other]
+            try:
+                self._screen_of(candidate["teacher"]).measure(candidate, self.budget)
+            except DistillkitError as error:
+                candidate["outcome"] = first_line(error)
+            if any(all(other[key] == candidate[key] for key in ("teacher", "student")) for other in measured):
+                candidate["outcome"] = "it shrank to the size of another"
+        return "outcome" not in candidate
+
+    def _try(self, candidate: Candidate, study: optuna.Study, number: int) -> None:
+        entries = candidate["teacher"], candidate["student"]
+        whole, splits, pace = self.recipes.steps(*entries), self.data.splits, candidate["seconds_an_image"]
+        steps = estimates.scaled(whole, self.recipes.plan.trial_steps / max(whole.values()))
+        recipe = self.recipes.on_validation(*entries, steps)
+        if estimates.training_seconds(pace, recipe, steps) + estimates.scoring_seconds(pace, splits) > self.clock.left(
+            TRIALS_END
+        ):
+            return
+        trial, folder = study.ask(), self.progress.ledger.folder / TRIALS / str(number)
+        watchers = [
+            Pruning(trial, list(recipe.phases)[-1:]),
+            Deadline(self.clock.left(TRIALS_END), recipe.teacher_phases),
+        ]
+        try:
+            with silenced():
+                setup = Setup(recipe, self.trusted, data=self.data)
+                metrics = run_setup(setup, folder, overwrite=True, share_teacher=True, watchers=watchers)
+            candidate["trial_score"] = metrics["retrieval"]["asymmetric"][metrics["headline"]]
+            study.tell(trial, candidate["trial_score"])
+        except optuna.TrialPruned:
+            candidate["outcome"] = "it fell behind in its trial"
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        except Interrupted:
+            raise
+        except DistillkitError as error:
+            candidate["outcome"] = f"its trial failed: {error}"
+        candidate["looks"] = {
+            str(look): score for look, score in study.trials[trial.number].intermediate_values.items()
+        }
+        result = candidate.get("outcome") or f"{percent(candidate['trial_score'])} after a brief run"
+        log.info("%s: %s", result, candidate["name"])
+        Ledger(folder).remove([CHECKPOINT, *MODEL_FILES])

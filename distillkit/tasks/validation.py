@@ -1,0 +1,59 @@
+"""Choosing the training images that a run sets aside, to see whether its phases help."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from distillkit.data.items import Item
+from distillkit.files import digest
+from distillkit.tasks.base import Task
+from distillkit.tasks.classes import MIN_CLASSES_TO_SPLIT, Classes
+
+WATCHED_SHARE, MOST_WATCHED = 0.1, 400
+MIN_WATCHED_IMAGES = 4
+
+
+def shuffled(groups: Iterable[str | None], seed: object) -> list[str | None]:
+    """Each once, in an order that further groups do not change."""
+    return sorted(set(groups), key=lambda group: digest(f"{seed}{group}".encode(errors="surrogatepass")))
+
+
+def split_off(items: list[Item], held: set[str | None]) -> tuple[list[Item], list[Item]]:
+    """The rest, and the images with these digests."""
+    return [item for item in items if item.digest not in held], [item for item in items if item.digest in held]
+
+
+def shares_classes(train: list[Item], test: list[Item]) -> bool:
+    """Whether the task is to find classes that training has seen."""
+    seen = {item.label for item in train}
+    return sum(item.label in seen for item in test) > len(test) / 2
+
+
+def from_each_class(items: list[Item], share: float, seed: object) -> set[str | None]:
+    """Digests. A class gives two images or none, since a query needs a match, and keeps as many."""
+    classes = defaultdict(list)
+    for item in items:
+        classes[item.label].append(item.digest)
+    held: set[str | None] = set()
+    for digests in (shuffled(digests, seed) for digests in classes.values()):
+        count = min(max(2, round(share * len(digests))), len(digests) - 2)
+        held.update(digests[:count] if count > 1 else ())
+    return held
+
+
+def watched_images(train: list[Item], test: list[Item], task: Task, seed: object) -> set[str | None]:
+    """Digests. Whole classes show what training does to new ones, and images of the others make those hard to find."""
+    share = min(WATCHED_SHARE, MOST_WATCHED / 2 / len(train))
+    if not isinstance(task, Classes):
+        digests = shuffled((item.digest for item in train), seed)
+        count = round(2 * share * len(digests))
+        return set(digests[:count] if count >= MIN_WATCHED_IMAGES else ())
+    members: dict[str | None, set[str | None]] = defaultdict(set)
+    for item in train:
+        members[item.label].add(item.digest)
+    labels = shuffled((label for label in members if len(members[label]) > 1), seed)
+    large = [label for label in labels if len(members[label]) * WATCHED_SHARE >= 1]
+    is_open = not (large and shares_classes(train, test))
+    whole = labels[: max(2, round(share * len(labels)))] if is_open and len(labels) >= MIN_CLASSES_TO_SPLIT else []
+    others = set([label for label in large if label not in whole][: MOST_WATCHED // 4])
+    parts = from_each_class([item for item in train if item.label in others], share if whole else 2 * share, seed)
+    return parts.union(*(members[label] for label in whole))
