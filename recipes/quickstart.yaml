@@ -1,14 +1,23 @@
 # A first run on built-in photos; it downloads only the backbone's weights.
 extends: aml/small
-data: {layout: demo}
-teacher: {size: 128}
-student: {size: 48}
+data: {layout: demo-shop}
+teacher: {size: 128, whiten_classes: true}
+student: {size: 56}
 phases:
   teacher:
+    views: {steps: {crop: {area: [0.5, 1]}, flip: null}}
     batch: 32
-    steps: 25
+    steps: 40
+    lr: auto
   distill:
-    views: {count: 4}
-    batch: 8
+    views:
+      count: 2
+      steps: {crop: {area: [0.5, 1]}, flip: null, mixup: null}
+    losses: {absolute: {power: 1}}
+    optimizer: muon
+    freeze_stages: [4]
+    batch: 24
     steps: 160
-    reuse: 4
+    reuse: 3
+    lr: auto
+    warmup: 0.1

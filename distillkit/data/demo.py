@@ -16,12 +16,17 @@ GRID, SHOTS, SIDE = 4, 6, 160
 MIN_CONTRAST = 12
 
 
-def read_demo(cache: Path | None) -> list[Item]:
-    """A class is one patch of a photo, shot several times. Patches alternate between train and test."""
+def read_demo(cache: Path | None, same_classes: bool = False) -> list[Item]:
+    """A class is one patch of a photo, shot several times. Patches alternate between train and test.
+
+    With `same_classes`, the test images are further shots of the training patches, as of a shop's products.
+    """
     folder, items = folder_for_images(cache, "demo-1"), []
     for number, (name, photo, centre, radius) in enumerate(_patches()):
-        split = ("train", "test")[(number + number // GRID) % 2]
-        for shot in range(SHOTS):
+        splits = [("train", "test")[(number + number // GRID) % 2]] * SHOTS
+        if same_classes:
+            splits = splits + ["test"] * SHOTS if splits[0] == "train" else []
+        for shot, split in enumerate(splits):
             path = folder / split / name / f"{shot}.jpg"
             if not path.exists():
                 with replacing(path, durable=False) as scratch:

@@ -25,5 +25,6 @@ def list_items(data: Data, cache: Path | None = None, by_content: bool = True) -
         "manifest": lambda root: layouts.read_manifest(root, data.labelled),
         "copies": lambda root: layouts.read_copies(root, by_content),
         "demo": lambda _: read_demo(cache),
+        "demo-shop": lambda _: read_demo(cache, same_classes=True),
     }
     return readers[data.layout](data.root or Path())

@@ -8,6 +8,7 @@ from typing import Any
 
 from distillkit.errors import DistillkitError, did_you_mean
 from distillkit.files import PathLike
+from distillkit.recipe.schema import DEMOS
 from distillkit.recipe.text import parse_yaml, read_mapping
 from distillkit.recipe.values import PATH_KEYS, PLUGIN_LISTS, absolute_path, resolve_values
 
@@ -137,7 +138,7 @@ def _alternatives(inherited: Layer, path: tuple[str, ...], key: str, value: Any)
     if len(path) == 2 and path[0] == "phases":
         return {"steps": ("epochs", "epoch_images"), "epochs": ("steps",)}.get(key, ())
     if path == ("data",) and key in ("root", "dataset"):
-        stays = inherited.get("layout") == "copies" or (key == "root" and inherited.get("layout") != "demo")
+        stays = inherited.get("layout") == "copies" or (key == "root" and inherited.get("layout") not in DEMOS)
         return ("root", "dataset") if stays else ("root", "dataset", "layout")
     if path not in (("teacher",), ("student",)):
         return ()

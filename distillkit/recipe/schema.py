@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 from pydantic import model_validator as validator
 
 DEVICES = r"^(auto|cpu|cuda(:\d+)?)$"
+DEMOS = ("demo", "demo-shop")
 Role = Literal["teacher", "student"]
 Options = dict[str, Any]
 FilePath = Annotated[Path, Field(strict=False)]
@@ -18,7 +19,7 @@ class Strict(BaseModel):
 
 
 class Data(Strict):
-    layout: Literal["folders", "manifest", "copies", "cub", "cars196", "sop", "inshop", "demo"] = "folders"
+    layout: Literal["folders", "manifest", "copies", "cub", "cars196", "sop", "inshop", "demo", "demo-shop"] = "folders"
     root: FilePath | None = None
     dataset: str | dict[str, str] | None = None
     labelled: bool = True
@@ -35,9 +36,9 @@ class Data(Strict):
     def _has_root(self) -> Self:
         if self.dataset and (self.root or self.layout not in ("folders", "copies")):
             raise ValueError("a dataset takes the place of data.root, and of any layout but copies")
-        if self.root and self.layout == "demo":
+        if self.root and self.layout in DEMOS:
             raise ValueError("the demo layout brings its own images; name another layout for data.root")
-        if self.root is None and self.layout != "demo" and not self.dataset:
+        if self.root is None and self.layout not in DEMOS and not self.dataset:
             raise ValueError("say where the images are, as in data.root=/path/to/photos")
         return self
 
@@ -139,6 +140,7 @@ class Phase(Strict):
     optimizer: Literal["adamw", "muon"] = "adamw"
     freeze_stages: list[Literal[1, 2, 3, 4]] = []
     lr: PositiveFloat | Literal["auto"] = 1e-4
+    lr_scale: PositiveFloat = 1
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.3
     weight_decay: NonNegativeFloat = 1e-6
     table_lr: NonNegativeFloat = 1.0

@@ -1,6 +1,7 @@
 """From a recipe's data section to checked, split images."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distillkit.console import log
+from distillkit.console import log, silenced
 from distillkit.data.inspection import inspect_items
 from distillkit.data.items import Holdout, Item, fingerprint, short_digests
 from distillkit.data.readers import PUBLISHED, list_items
@@ -128,8 +129,9 @@ def split_items(items: list[Item], data: Data) -> Splits:
     repeated: list[str] = []
     if data.layout not in PUBLISHED:  # those are scored on their official lists, as the papers do
         test, val, repeated = _each_once(test, val, task)
-    holdouts = _holdout(val, task) if val else None, _holdout(test, task)
-    return Splits(task, train, *holdouts, fingerprints, len(shared), repeated)
+    with silenced() if data.watch else nullcontext():  # the warning about few images is for scores that people read
+        validation = _holdout(val, task) if val else None
+    return Splits(task, train, validation, _holdout(test, task), fingerprints, len(shared), repeated)
 
 
 def _with_validation(train: list[Item], test: list[Item], task: Task, data: Data) -> tuple[list[Item], list[Item]]:

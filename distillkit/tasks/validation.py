@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 
 from distillkit.data.items import Item
 from distillkit.files import digest
@@ -9,7 +10,7 @@ from distillkit.tasks.base import Task
 from distillkit.tasks.classes import MIN_CLASSES_TO_SPLIT, Classes
 
 WATCHED_SHARE, MOST_WATCHED = 0.1, 400
-MIN_WATCHED_IMAGES = 4
+MIN_WATCHED_IMAGES, MIN_TO_SPARE_TWO = 4, 4
 
 
 def shuffled(groups: Iterable[str | None], seed: object) -> list[str | None]:
@@ -51,9 +52,10 @@ def watched_images(train: list[Item], test: list[Item], task: Task, seed: object
     for item in train:
         members[item.label].add(item.digest)
     labels = shuffled((label for label in members if len(members[label]) > 1), seed)
-    large = [label for label in labels if len(members[label]) * WATCHED_SHARE >= 1]
-    is_open = not (large and shares_classes(train, test))
+    is_open = not shares_classes(train, test) or all(len(members[label]) < MIN_TO_SPARE_TWO for label in labels)
+    smallest = 1 / WATCHED_SHARE if is_open else MIN_TO_SPARE_TWO
     whole = labels[: max(2, round(share * len(labels)))] if is_open and len(labels) >= MIN_CLASSES_TO_SPLIT else []
-    others = set([label for label in large if label not in whole][: MOST_WATCHED // 4])
+    large = (label for label in labels if label not in whole and len(members[label]) >= smallest)
+    others = set(islice(large, max(2, round(share * len(train)))))
     parts = from_each_class([item for item in train if item.label in others], share if whole else 2 * share, seed)
     return parts.union(*(members[label] for label in whole))

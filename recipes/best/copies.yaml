@@ -12,5 +12,7 @@ phases:
     learn: [student]
     losses: {multi_head: null, classify: {margin: 0.15}}
     epochs: 90
+    lr: auto
+    lr_scale: 2  # copy detection is far from what the backbone was trained for
     table_lr: 0.2
 tune: null

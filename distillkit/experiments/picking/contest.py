@@ -85,8 +85,8 @@ class Contest:
         pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=2)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         study = optuna.create_study(direction="maximize", pruner=pruner)
-        rivals = [candidate for candidate in ranked if promise(candidate) >= promise(ranked[0]) - OUT_OF_REACH]
-        for number, candidate in enumerate(rivals if len(rivals) > 1 else ()):
+        in_reach = sum(promise(candidate) >= promise(ranked[0]) - OUT_OF_REACH for candidate in ranked)
+        for number, candidate in enumerate(ranked[: max(2, in_reach)] if len(ranked) > 1 else ()):
             if tried == self.recipes.plan.trials or self.clock.left(TRIALS_END) < 0:
                 break
             if "trial_score" in candidate:  # from before a resume

@@ -84,10 +84,11 @@ class LrTrial(Callback):
         wanted = {role: SHARE_OF_SPREAD * _length(rows - rows.mean(0)) for role, rows in before.items()}
         if loop.objective.aligns:
             wanted["student"] = SHARE_OF_ERROR * _length(before["student"] - embedding_of(loop.networks["teacher"])())
-        shorter = (USUAL_STEPS / loop.steps) ** 0.25  # a longer phase gets as far with shorter steps
+        # A longer phase gets as far with shorter steps.
+        scale = loop.phase.lr_scale * (USUAL_STEPS / loop.steps) ** 0.25
 
         def moved(rate: float) -> float:
             go(rate)
-            return max(_length(embed[role]() - before[role]) / max(shorter * wanted[role], 1e-12) for role in embed)
+            return max(_length(embed[role]() - before[role]) / max(scale * wanted[role], 1e-12) for role in embed)
 
         return rate_for(moved)
