@@ -58,6 +58,7 @@ class Candidate(TypedDict):
     teacher_score: float  # before training
     screen_score: float
     latency_ms: NotRequired[float]  # of its export
+    export_seconds: NotRequired[float]
     seconds_an_image: NotRequired[dict[str, float]]
     looks: NotRequired[dict[str, float]]  # the scores after each third of its trial
     trial_score: NotRequired[float]

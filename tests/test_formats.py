@@ -27,7 +27,11 @@ def stored(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "models", "photo"),
-    [(1, ("run/student", "student.onnx"), "photos/class0/0.png"), (2, ("model", "model.onnx"), "photo.png")],
+    [
+        (1, ("run/student", "student.onnx"), "photos/class0/0.png"),
+        (2, ("model", "model.onnx"), "photo.png"),
+        (5, ("model", "model.onnx"), "photo.png"),
+    ],
 )
 def test_models_give_the_embeddings_that_they_gave(tmp_path, version, models, photo):
     expected = json.loads((unpack(f"format-{version}", tmp_path) / "expected.json").read_text())

@@ -32,7 +32,7 @@ from distillkit.report.tables import judged_setting
 from distillkit.search.embeddings import embed_sources
 from distillkit.tasks.unlabelled import TOP, overlap, warn_if_few
 
-MIN_COSINE, MIN_INT8_COSINE = 0.9999, 0.9
+MIN_COSINE, WANTED_INT8_COSINE, MIN_INT8_COSINE = 0.9999, 0.985, 0.9
 CALIBRATION_IMAGES, COMPARED_IMAGES = 192, 1000
 TIMED_CALLS = 50
 
@@ -71,6 +71,10 @@ def export(
     sources = run.scoring.data.splits.train if run else [ImageSource(path) for path in paths]
     with replacing(target) as scratch:
         facts = write_checked(encoder, scratch, sources, int8, run)
+    if int8 and facts["int8_cosine"] < WANTED_INT8_COSINE:
+        log.warning(
+            "on images that it was not calibrated on, the int8 file has a cosine of only %.3f", facts["int8_cosine"]
+        )
     if int8 and facts["latency_ms"] > facts["fp32_latency_ms"]:
         log.warning("on this processor, the int8 file is no faster than one without --int8")
     return facts

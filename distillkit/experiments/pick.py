@@ -16,7 +16,7 @@ from distillkit.experiments.identity import Identity, defaults_of
 from distillkit.experiments.picking import clock as estimates
 from distillkit.experiments.picking.budget import Budget
 from distillkit.experiments.picking.clock import Clock, Deadline
-from distillkit.experiments.picking.contest import Contest, standing
+from distillkit.experiments.picking.contest import Contest, ranking
 from distillkit.experiments.picking.progress import FOLDER, MARKER, Progress, discard_progress
 from distillkit.experiments.picking.recipes import Recipes
 from distillkit.experiments.run import run_setup
@@ -79,6 +79,8 @@ def pick(
             contest = Contest(recipes, limit, clock, progress, trusted)
             contest.screen_all()
             contest.try_promising()
+            with claim_folder(folder, run_folder.MARKER, overwrite) as run:
+                run.remove([EXPORT, CANDIDATES, run_folder.METRICS])  # an earlier pick may have had the same winner
             _choose(contest)
         return _finish(recipes, limit, clock, progress, overwrite, trusted)
 
@@ -93,7 +95,9 @@ def _identity(recipes: Recipes, budget: Budget, trusted: Sequence[str]) -> Ident
 def _choose(contest: Contest) -> None:
     """The best candidate that can be trained in the time that is left, and its steps."""
     progress, recipes, splits, needed = contest.progress, contest.recipes, contest.recipes.data.splits, []
-    for candidate in sorted(progress.candidates, key=standing, reverse=True):
+    for candidate in ranking(progress.candidates):
+        if needed and contest.clock.left() < estimates.EXPORT_SECONDS + 2 * estimates.LOADING_SECONDS:
+            break  # measuring another takes time too
         if not contest.measure(candidate):
             continue
         entries, pace = (candidate["teacher"], candidate["student"]), candidate["seconds_an_image"]
@@ -118,7 +122,8 @@ def _choose(contest: Contest) -> None:
 
 
 def _closing_seconds(candidate: Candidate, splits: Splits) -> float:
-    return estimates.scoring_seconds(candidate["seconds_an_image"], splits) + estimates.EXPORT_SECONDS
+    exporting = estimates.EXPORT_SECONDS + 2 * candidate.get("export_seconds", 0)  # with more images than then
+    return estimates.scoring_seconds(candidate["seconds_an_image"], splits) + exporting
 
 
 def _finish(
@@ -132,7 +137,7 @@ def _finish(
         "metric": recipes.data.task.headline,
         "winner": winner,
         "shortened_to": progress.steps,
-        "candidates": sorted(progress.candidates, key=standing, reverse=True),
+        "candidates": ranking(progress.candidates),
         "skipped": progress.skipped,
     }
     log.info("%s", choice_in_words(choice))

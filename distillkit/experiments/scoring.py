@@ -35,7 +35,8 @@ class Scoring:
             return
         if teacher:
             naive = teacher.framed_like(student)
-            if (patch := patch_of(student)) and patch_of(teacher) not in (None, patch):  # that takes no training
+            patch = patch_of(student) if student.spec.architecture == teacher.spec.architecture else None
+            if patch and patch_of(teacher):  # larger patches take no training either
                 set_patch(naive, patch)
             if naive.spec.preprocessing.rule != teacher.spec.preprocessing.rule and _runs(naive):
                 self.settings["naive"] = naive, teacher

@@ -111,7 +111,7 @@ class Setup:
         plugins = [keys for keys in self._plugins if keys[0] == "phases" and keys[1] in recipe.teacher_phases]
         code = [(self._sources.get(keys), self._loaded.get(keys)) for keys in plugins]
         images = [data.splits.fingerprints[split] for split in ("train", "val")], data.task.name
-        start = model_key(teacher), teacher.spec.backbone
+        start = model_key(teacher), teacher.spec.backbone, recipe.teacher and recipe.teacher.whiten_classes
         return digest("teacher", start, code, recipe.seed, phases, images, data.compute.bf16)
 
 

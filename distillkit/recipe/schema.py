@@ -28,7 +28,7 @@ class Data(Strict):
     val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     val_below_classes: NonNegativeInt = 0
     val_by: Literal["classes", "images"] = "classes"
-    watch: bool = False
+    watch: bool | Literal["images"] = False
     score_on: Literal["test", "val"] = "test"
     gallery_embeddings: FilePath | None = None
 

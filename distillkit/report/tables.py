@@ -105,6 +105,11 @@ def run_table(metrics: Metrics) -> Table:
     }
     notes = [f"Scores in %, on {data['test_images']} {metrics['scored_on']} images."]
     notes += [f"{data[key]} {text}." for key, text in counts.items() if data.get(key)]
+    for name, phase in metrics.get("phases", {}).items():
+        if phase.get("out_of_time"):
+            notes.append(f"Time ran out in the phase {name}, after {phase['steps']} steps.")
+        if phase.get("kept_step") == 0:
+            notes.append(f"The phase {name} did not help on the validation images, so its training was taken back.")
     if zooms := [phase["zoom"] for phase in metrics.get("phases", {}).values() if phase.get("zoom", 1) != 1]:
         notes.append(f"The student zooms in on the middle {1 / zooms[-1]:.0%} of each side of the teacher's view.")
         if metrics.get("scoring"):

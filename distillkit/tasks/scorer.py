@@ -47,18 +47,20 @@ class Scorer:
     def headline(self, query_model: Encoder, gallery_model: Encoder, teacher: Encoder | None) -> float:
         return float(self.task.score(self.embed(query_model, gallery_model, teacher))[self.task.headline])
 
-    def agreement(self, student: Encoder, teacher: Encoder) -> float:
+    def agreement(self, student: Encoder, teacher: Encoder, others: np.ndarray) -> float:
         """How high the student ranks the images that the teacher finds nearest, as an mAP. Uses no labels.
 
         The distance between their embeddings would also fall if the student gave every image the average one.
+        `others` are the teacher's embeddings of further images, without which a few would be too easy to rank.
         """
         images = sorted(self.holdout.items, key=lambda item: item.digest or "")[:AGREEMENT_IMAGES]
         found, wanted = (self.embedder(model, images) for model in (student, teacher))
         readable = readable_in(found, wanted)
         found, wanted = found[readable], wanted[readable]
-        k = min(NEIGHBOURS, max(1, len(wanted) // 8))
-        is_near = (nearest(found, wanted, len(wanted))[:, :, None] == nearest(wanted, wanted, k)[:, None]).any(2)
-        precision = is_near.cumsum(1) / np.arange(1, len(wanted) + 1)
+        gallery = np.concatenate([wanted, others[readable_in(others)]])
+        k = min(NEIGHBOURS, max(1, len(gallery) // 8))
+        is_near = (nearest(found, gallery, len(gallery))[:, :, None] == nearest(wanted, gallery, k)[:, None]).any(2)
+        precision = is_near.cumsum(1) / np.arange(1, len(gallery) + 1)
         return float(precision[is_near].mean())
 
     def lands_in_space(self, student: Encoder, teacher: Encoder) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from distillkit.tasks.base import Task
 from distillkit.tasks.classes import Classes
 from distillkit.tasks.copies import Copies
 from distillkit.tasks.unlabelled import Unlabelled
-from distillkit.tasks.validation import from_each_class, shuffled, split_off, watched_images
+from distillkit.tasks.validation import from_each_class, set_aside, shares_classes, shuffled, split_off
 
 SCORED_VAL_FRACTION = 0.5
 
@@ -139,7 +139,8 @@ def _with_validation(train: list[Item], test: list[Item], task: Task, data: Data
     if data.score_on == "val":
         fraction = fraction or SCORED_VAL_FRACTION
     elif data.val_fraction is None and data.watch:
-        return split_off(train, watched_images(train, test, task, seed))
+        train, val = set_aside(train, task, data.watch != "images" and not shares_classes(train, test), seed)
+        return train, [replace(item, role=None) for item in val]  # a training image's role means nothing
     elif data.val_fraction is None:
         fraction = task.default_val_fraction(train, data)
     if fraction and data.val_by == "images" and task.name == Classes.name:

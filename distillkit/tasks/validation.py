@@ -1,6 +1,6 @@
 """Choosing the training images that a run sets aside, to see whether its phases help."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
@@ -41,21 +41,31 @@ def from_each_class(items: list[Item], share: float, seed: object) -> set[str | 
     return held
 
 
-def watched_images(train: list[Item], test: list[Item], task: Task, seed: object) -> set[str | None]:
-    """Digests. Whole classes show what training does to new ones, and images of the others make those hard to find."""
+def can_spare_images(train: list[Item]) -> bool:
+    return max(Counter(item.label for item in train).values(), default=0) >= MIN_TO_SPARE_TWO
+
+
+def set_aside(train: list[Item], task: Task, new_classes: bool, seed: object) -> tuple[list[Item], list[Item]]:
+    """The images to train on, and those to watch.
+
+    Whole classes show what training does to `new_classes`, and images of the others make those hard to find.
+    """
     share = min(WATCHED_SHARE, MOST_WATCHED / 2 / len(train))
     if not isinstance(task, Classes):
         digests = shuffled((item.digest for item in train), seed)
         count = round(2 * share * len(digests))
-        return set(digests[:count] if count >= MIN_WATCHED_IMAGES else ())
+        return split_off(train, set(digests[:count] if count >= MIN_WATCHED_IMAGES else ()))
     members: dict[str | None, set[str | None]] = defaultdict(set)
     for item in train:
         members[item.label].add(item.digest)
     labels = shuffled((label for label in members if len(members[label]) > 1), seed)
-    is_open = not shares_classes(train, test) or all(len(members[label]) < MIN_TO_SPARE_TWO for label in labels)
-    smallest = 1 / WATCHED_SHARE if is_open else MIN_TO_SPARE_TWO
+    is_open = new_classes or not can_spare_images(train)
     whole = labels[: max(2, round(share * len(labels)))] if is_open and len(labels) >= MIN_CLASSES_TO_SPLIT else []
+    smallest = 1 / WATCHED_SHARE if is_open else MIN_TO_SPARE_TWO
     large = (label for label in labels if label not in whole and len(members[label]) >= smallest)
     others = set(islice(large, max(2, round(share * len(train)))))
-    parts = from_each_class([item for item in train if item.label in others], share if whole else 2 * share, seed)
-    return parts.union(*(members[label] for label in whole))
+    watched = from_each_class([item for item in train if item.label in others], share if whole else 2 * share, seed)
+    for label in whole:
+        watched.update(shuffled(members[label], seed)[: MOST_WATCHED // len(whole)])
+    rest, val = split_off(train, watched)
+    return [item for item in rest if item.label not in whole], val

@@ -1,6 +1,7 @@
 # The recommended query model for a model that you have, as it is: no teacher phase, no projection, no labels.
 # Set data.root, and teacher.backbone (a timm name, hf-hub:id or file.py:function) or teacher.weights.
 extends: best/asymmetric-small
+data: {watch: images}
 teacher: {size: null, dim: native}
 student: {init: auto, backbone: resnet18.tv_in1k, pool: native, size: 112}
 phases:

@@ -2,11 +2,15 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
-from helpers import cli, docs_code, picture, python
+from helpers import cli, docs_code, encoder, picture, python
 
 from distillkit import DistillkitError, Index, export, index, load_model
-from distillkit.models.onnx_model import OnnxModel
+from distillkit.evaluation.neighbours import cosines
+from distillkit.models.onnx_model import OnnxModel, open_session, run_each
+from distillkit.models.quantisation import to_faithful_int8, to_int8
+from distillkit.models.saved import save_encoder
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +74,36 @@ def test_whitening_and_score_normalisation_survive_the_export(finished_copies, o
     assert [match["score"] for match in ours] == pytest.approx([match["score"] for match in theirs], abs=1e-3)
     model = load_model(tmp_path / "a.onnx")
     assert ours[0]["score"] < model.embed(query)[0] @ model.embed(ours[0]["path"])[0] - 0.05
+
+
+def chain_with_an_outlier(layers=6, width=16):
+    """Linear layers. One channel is made huge before the fourth, whose int8 input then loses all the others."""
+    rng, nodes, weights = np.random.default_rng(0), [], []
+    for layer in range(layers):
+        weight = np.linalg.qr(rng.normal(size=(width, width)))[0].astype(np.float32)
+        weight[:, 0] *= 1000 if layer == 2 else 1
+        weight[0] /= 1000 if layer == 3 else 1
+        weights.append(onnx.numpy_helper.from_array(weight, f"w{layer}"))
+        source, target = f"x{layer}" if layer else "pixels", f"x{layer + 1}"
+        nodes.append(onnx.helper.make_node("MatMul", [source, f"w{layer}"], [target], f"layer{layer}"))
+    ends = [[onnx.helper.make_tensor_value_info(name, 1, ["batch", width])] for name in ("pixels", target)]
+    graph = onnx.helper.make_graph(nodes, "chain", *ends, weights)
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=9)
+
+
+def test_only_the_sensitive_layer_stays_in_float():
+    graph, rows = chain_with_an_outlier(), np.random.default_rng(1).normal(size=(60, 16)).astype(np.float32)
+    faithful, share = to_faithful_int8(graph, rows[:48])
+    models = graph.SerializeToString(), to_int8(graph, (), True), faithful
+    exact, plain, mixed = (run_each(open_session(model), rows[48:]) for model in models)
+    assert cosines(plain, exact).mean() < 0.9 and cosines(mixed, exact).mean() > 0.99
+    assert [node.name for node in onnx.load_from_string(faithful).graph.node if node.op_type == "MatMul"] == ["layer3"]
+    assert share == pytest.approx(5 / 6)
+
+
+def test_a_transformers_int8_embedding_does_not_depend_on_its_batch(originals, tmp_path):
+    save_encoder(encoder("test_vit"), tmp_path / "model")
+    facts = export(tmp_path / "model", tmp_path / "a.onnx", int8=True, images=originals)
+    assert facts["int8_cosine"] > 0.99 and facts["int8_share"] > 0.5 and facts["latency_ms"] > 0
+    model, images = load_model(tmp_path / "a.onnx"), [picture(n) for n in range(5)]
+    assert np.array_equal(model.embed(images)[0], model.embed(images[0])[0])

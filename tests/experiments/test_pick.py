@@ -115,7 +115,7 @@ def test_a_stopped_pick_goes_on_and_ends_the_same(picked, plan, tmp_path, monkey
         with pytest.raises(KeyboardInterrupt):
             pick(plan, tmp_path, budget=BUDGET)
     result = pick(plan, tmp_path, budget=BUDGET)
-    assert (calls.count("candidates"), calls.count("run_setup")) == (5 + 1, 2 + 1)
+    assert (calls.count("candidates"), calls.count("run_setup")) == (5 + 1 + 3, 2 + 1)
     assert result["metrics"]["retrieval"] == picked[1]["metrics"]["retrieval"]
 
 

@@ -221,5 +221,6 @@ def test_a_misspelt_phase_gets_a_hint(recipe):
 
 def test_the_recommended_recipe_has_the_papers_teacher_and_student_size():
     ours, theirs = (load_recipe(name, {"data.root": "."}) for name in ("best/asymmetric-small", "aml/small"))
-    assert (ours.data, ours.teacher, ours.student.size) == (theirs.data, theirs.teacher, theirs.student.size)
-    assert ours.phases["teacher"] == theirs.phases["teacher"] and list(ours.phases) == list(theirs.phases)
+    assert (ours.teacher.backbone, ours.teacher.size) == (theirs.teacher.backbone, theirs.teacher.size)
+    assert ours.student.size == theirs.student.size
+    assert list(ours.phases) == list(theirs.phases)

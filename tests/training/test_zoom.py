@@ -72,6 +72,17 @@ def test_a_zoom_needs_a_clear_gain_and_a_middle_that_the_teacher_recognises():
     assert zoom.choose_zoom(errors, lambda _: base) == 1
 
 
+def test_a_zoom_that_loses_an_off_centre_subject_is_passed_over():
+    views = torch.zeros(8, 3, 50, 50)
+    views[..., 20:30, 20:30] = 1
+    zoom.move_off_centre(views)
+    centres = [tuple(view[0].nonzero().float().mean(0).add(0.5).tolist()) for view in views]
+    assert set(centres[::2]) == {(25, 25)} and set(centres[1::2]) == {(15, 15), (15, 35), (35, 15), (35, 35)}
+    base = np.random.default_rng(0).random(160)
+    errors = {1: base, 1.25: base - 0.02, 2: base + np.tile([-0.3, 0.05], 80)}
+    assert zoom.choose_zoom(errors, lambda _: base * 0) == 1.25
+
+
 def test_the_trial_tries_every_zoom_and_a_resume_keeps_its_choice(recipe, tmp_path, monkeypatch):
     class Stop(Exception):
         pass

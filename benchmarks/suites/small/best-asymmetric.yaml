@@ -1,5 +1,5 @@
 # best/asymmetric-small with one of its changes undone at a time, then what the paper leaves open.
-base: best/asymmetric-small
+base: ../../recipes/best-student.yaml
 set: {phases.distill.steps: 90}
 seeds: 2
 variants:

@@ -1,5 +1,5 @@
 # What the paper leaves open, tried on best/asymmetric-small.
-base: best/asymmetric-small
+base: ../../recipes/best-student.yaml
 set: {phases.distill.steps: 90}
 seeds: 1
 variants:

@@ -3,6 +3,5 @@ base: aml/small
 variants:
   aml/small: {}
   reuse 4: {phases.distill.reuse: 4}
-  best/asymmetric-small: {base: best/asymmetric-small}
-  the same, cut short: {base: best/asymmetric-small, phases.distill.steps: 42}
-  the same, with no zoom: {base: best/asymmetric-small, student.zoom: null}
+  the best student: {base: ../../recipes/best-student.yaml}
+  the same, with no zoom: {base: ../../recipes/best-student.yaml, student.zoom: null}

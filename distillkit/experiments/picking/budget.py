@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import perf_counter
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Budget:
         self.unit, scale = UNITS[parts[2]]
         self.limit, self.is_time = float(parts[1]) * scale, self.unit == "ms"
         self._gflops_per_ms: dict[str, float] = {}  # by backbone
+        self.export_seconds = 0.0  # of the last one
 
     def __str__(self) -> str:
         return f"{self.limit:g} {self.unit}"
@@ -62,7 +64,7 @@ class Budget:
         return measured
 
     def _time(self, student: Encoder, pixels: Pixels) -> float:
-        graph = to_onnx(student)
+        started, graph = perf_counter(), to_onnx(student)
         with TemporaryDirectory() as folder:
             files = with_checksum(graph.SerializeToString()), int8_file(graph, pixels(student))[0]
             times = []
@@ -70,6 +72,7 @@ class Budget:
                 (path := Path(folder, "student.onnx")).write_bytes(content)
                 times.append(latency_ms(OnnxModel(path), TIMED_CALLS))
         self._gflops_per_ms[student.spec.backbone] = gflops(student) / min(times)
+        self.export_seconds = perf_counter() - started
         return min(times)
 
 

@@ -65,4 +65,5 @@ class Deadline(Callback):
     def after_step(self, loop: PhaseLoop) -> None:
         if perf_counter() > self.end and loop.name not in self.spared and not loop.is_finished:
             log.warning("time is up, so the phase %s ends after %d of %d steps", loop.name, loop.step, loop.steps)
+            loop.statistics["out_of_time"] = True
             loop.stop()

@@ -32,8 +32,12 @@ def promise(candidate: Candidate) -> float:
     return (candidate["screen_score"] + max(candidate["screen_score"], candidate["teacher_score"])) / 2
 
 
-def standing(candidate: Candidate) -> tuple[float, float]:
-    return candidate.get("trial_score", -1), promise(candidate)
+def ranking(candidates: list[Candidate]) -> list[Candidate]:
+    """The best first. Trials count only if the most promising one had its own, since it might have won that."""
+    by_promise = sorted(candidates, key=lambda candidate: ("outcome" in candidate, -promise(candidate)))
+    if not by_promise or "trial_score" not in by_promise[0]:
+        return by_promise
+    return sorted(by_promise, key=lambda candidate: -candidate.get("trial_score", -1))
 
 
 class Contest:
@@ -46,25 +50,26 @@ class Contest:
         self._screen: Screen | None = None
 
     def screen_all(self) -> None:
-        """In the recipe's order, for as long as there is time."""
+        """In the recipe's order, for as long as there is time. A resume tries again what was skipped."""
         progress, failed = self.progress, dict[int, str]()
+        progress.skipped = []
         for number, (teacher, student) in enumerate(self.recipes.pairs()):
-            if number < progress.screened:
+            if number in progress.screened:
                 continue
             if progress.candidates and self.clock.left(SCREENING_ENDS) < 0:
                 progress.skip(teacher, student, "there was no time to screen it")
-            elif id(teacher) in failed:
-                progress.skip(teacher, student, failed[id(teacher)])
-            else:
-                try:
+                continue
+            try:
+                if id(teacher) not in failed:
                     self._screen_of(teacher)
-                except DistillkitError as error:
-                    log.warning("the teacher %s is left out: %s", teacher.get("backbone", "of the recipe"), error)
-                    progress.skip(teacher, student, failed.setdefault(id(teacher), str(error)))
-                else:
-                    self._screen_one(teacher, student)
-            progress.screened = number + 1
-            progress.save()
+            except DistillkitError as error:
+                log.warning("the teacher %s is left out: %s", teacher.get("backbone", "of the recipe"), error)
+                failed[id(teacher)] = str(error)
+            if id(teacher) in failed:
+                progress.skip(teacher, student, failed[id(teacher)])
+            elif self._screen_one(teacher, student):
+                progress.screened.append(number)
+                progress.save()
 
     def _screen_of(self, teacher: Options) -> Screen:
         if not self._screen or self._screen.entry != teacher:
@@ -72,13 +77,15 @@ class Contest:
             self._screen = Screen(teacher, self.recipes.on_validation, self.data, self.trusted)
         return self._screen
 
-    def _screen_one(self, teacher: Options, student: Options) -> None:
+    def _screen_one(self, teacher: Options, student: Options) -> bool:
         try:
             for candidate in list(self._screen_of(teacher).candidates(student, self.budget)):
                 self.progress.candidates.append(candidate)
                 log.info("%s without training: %s", percent(candidate["screen_score"]), candidate["name"])
         except DistillkitError as error:
             self.progress.skip(teacher, student, str(error))
+            return False
+        return True
 
     def try_promising(self) -> None:
         ranked, tried = sorted(self.progress.candidates, key=promise, reverse=True), 0
@@ -86,15 +93,17 @@ class Contest:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         study = optuna.create_study(direction="maximize", pruner=pruner)
         in_reach = sum(promise(candidate) >= promise(ranked[0]) - OUT_OF_REACH for candidate in ranked)
-        for number, candidate in enumerate(ranked[: max(2, in_reach)] if len(ranked) > 1 else ()):
+        for candidate in ranked[: max(2, in_reach)] if len(ranked) > 1 else ():
             if tried == self.recipes.plan.trials or self.clock.left(TRIALS_END) < 0:
                 break
             if "trial_score" in candidate:  # from before a resume
                 looks = {int(look): score for look, score in candidate["looks"].items()}
                 study.add_trial(optuna.trial.create_trial(value=candidate["trial_score"], intermediate_values=looks))
-            elif "outcome" not in candidate and self.measure(candidate):
-                self._try(candidate, study, number)
+            elif "looks" not in candidate and self.measure(candidate):
+                self._try(candidate, study)
                 self.progress.save()
+                if not tried and "looks" not in candidate:  # no other trial would count
+                    break
             tried += "looks" in candidate
 
     def measure(self, candidate: Candidate) -> bool:
@@ -109,16 +118,20 @@ class Contest:
                 candidate["outcome"] = "it shrank to the size of another"
         return "outcome" not in candidate
 
-    def _try(self, candidate: Candidate, study: optuna.Study, number: int) -> None:
+    def _try(self, candidate: Candidate, study: optuna.Study) -> None:
         entries = candidate["teacher"], candidate["student"]
         whole, splits, pace = self.recipes.steps(*entries), self.data.splits, candidate["seconds_an_image"]
         steps = estimates.scaled(whole, self.recipes.plan.trial_steps / max(whole.values()))
         recipe = self.recipes.on_validation(*entries, steps)
-        if estimates.training_seconds(pace, recipe, steps) + estimates.scoring_seconds(pace, splits) > self.clock.left(
-            TRIALS_END
-        ):
+        is_taught = any("looks" in other and other["teacher"] == entries[0] for other in self.progress.candidates)
+        new_steps = steps | dict.fromkeys(recipe.teacher_phases if is_taught else (), 0)
+        needed = estimates.training_seconds(pace, recipe, new_steps) + estimates.scoring_seconds(pace, splits)
+        if needed > self.clock.left(TRIALS_END):
             return
-        trial, folder = study.ask(), self.progress.ledger.folder / TRIALS / str(number)
+        trial, folder = (
+            study.ask(),
+            self.progress.ledger.folder / TRIALS / str(self.progress.candidates.index(candidate)),
+        )
         watchers = [
             Pruning(trial, list(recipe.phases)[-1:]),
             Deadline(self.clock.left(TRIALS_END), recipe.teacher_phases),
@@ -135,10 +148,10 @@ class Contest:
         except Interrupted:
             raise
         except DistillkitError as error:
-            candidate["outcome"] = f"its trial failed: {error}"
+            log.warning("the trial of %s failed: %s", candidate["name"], error)
         candidate["looks"] = {
             str(look): score for look, score in study.trials[trial.number].intermediate_values.items()
         }
-        result = candidate.get("outcome") or f"{percent(candidate['trial_score'])} after a brief run"
-        log.info("%s: %s", result, candidate["name"])
+        if "trial_score" in candidate:
+            log.info("%s after a brief run: %s", percent(candidate["trial_score"]), candidate["name"])
         Ledger(folder).remove([CHECKPOINT, *MODEL_FILES])

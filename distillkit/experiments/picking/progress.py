@@ -14,7 +14,7 @@ FOLDER, MARKER, PROGRESS, TRIALS = "picking", "picking.json", "progress.json", "
 @dataclass
 class Progress:
     ledger: Ledger
-    screened: int = 0  # pairs of a teacher and a student
+    screened: list[int] = field(default_factory=list)  # places among the pairs of a teacher and a student
     candidates: list[Candidate] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     winner: int | None = None

@@ -9,7 +9,7 @@ from distillkit.experiments.validation import resolve_recipe
 from distillkit.recipe.layers import Layer
 from distillkit.recipe.schema import Options, Recipe
 from distillkit.tasks.classes import MIN_CLASSES_TO_SPLIT
-from distillkit.tasks.validation import shares_classes
+from distillkit.tasks.validation import can_spare_images, shares_classes
 from distillkit.training.batches import step_count
 from distillkit.training.objective import Objective
 
@@ -62,6 +62,8 @@ class Recipes:
     def on_validation(self, teacher: Options, student: Options, steps: Mapping[str, int] | None = None) -> Recipe:
         """Held out as the test images are: new classes, or further images of the training classes."""
         train, test = self.data.splits.train, self.data.splits.test.items
-        by_images = shares_classes(train, test) or len({item.label for item in train}) < MIN_CLASSES_TO_SPLIT
+        are_few = len({item.label for item in train}) < MIN_CLASSES_TO_SPLIT
+        by_images = (shares_classes(train, test) or are_few) and can_spare_images(train)
+        phases = {name: {"min_class_images": 2} for name in self.base.phases}  # a sample's classes are smaller
         data = {"score_on": "val", "val_by": "images" if by_images else "classes", "gallery_embeddings": None}
-        return self.in_full(teacher, student, steps, {"data": data, "runtime": {"log_to": []}})
+        return self.in_full(teacher, student, steps, {"data": data, "phases": phases, "runtime": {"log_to": []}})

@@ -60,7 +60,7 @@ class Screen:
                 "has_own_size": "size" in entry,
                 "gflops": gflops(student),
                 "teacher_score": self.teacher_score,
-                "screen_score": max(self._score(student, zoom) for zoom in self._zooms(student, settings.zoom)),
+                "screen_score": self._score_at_best_zoom(student, settings),
             }
 
     def measure(self, candidate: Candidate, budget: Budget) -> None:
@@ -70,6 +70,11 @@ class Screen:
             if student.has_random_projection:
                 start_projection(student, self.data, self.teacher)
             candidate["latency_ms"] = budget.confirm(student, self._pixels, not candidate["has_own_size"])
+            candidate["export_seconds"] = budget.export_seconds
+            if student.size != candidate["student"]["size"]:
+                candidate["screen_score"] = self._score_at_best_zoom(
+                    *self._student(candidate["student"] | {"size": student.size})
+                )
             candidate["student"]["size"], candidate["gflops"] = student.size, gflops(student)
             candidate["name"] = name_of(self.teacher, student, candidate["student"], bool(settings.init))
         candidate["seconds_an_image"] = {"teacher": self._pace(self.teacher), "student": self._pace(student)}
@@ -87,10 +92,10 @@ class Screen:
             raise DistillkitError(f"it has dimension {student.spec.dim}, and the teacher {self.teacher.spec.dim}")
         return student.place(self.teacher.device), settings
 
-    def _zooms(self, student: Encoder, wish: float | str | None) -> set[float]:
-        if wish == "auto" and self.teacher.size >= ZOOM * student.size:
-            return {1, ZOOM}
-        return {wish if isinstance(wish, float) else 1}
+    def _score_at_best_zoom(self, student: Encoder, settings: Student) -> float:
+        if settings.zoom == "auto" and self.teacher.size >= ZOOM * student.size:
+            return max(self._score(student, 1), self._score(student, ZOOM))
+        return self._score(student, settings.zoom if isinstance(settings.zoom, float) else 1)
 
     @torch.no_grad()
     def _score(self, student: Encoder, zoom: float) -> float:

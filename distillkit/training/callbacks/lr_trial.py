@@ -6,6 +6,7 @@ The rates that suit them are tenfold apart. A trial that compared losses would n
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ from distillkit.models.encoder import Encoder
 from distillkit.training.callbacks.base import Callback
 from distillkit.training.loop import PhaseLoop
 
-IMAGES, ROUNDS = 16, 3
-FIRST_RATE, LOWEST_RATE, HIGHEST_RATE = 1e-4, 1e-7, 3e-3
+IMAGES, ROUNDS, BATCHES = 16, 3, 8
+FIRST_RATE, CAUTIOUS_RATE, LOWEST_RATE, HIGHEST_RATE = 1e-4, 3e-6, 1e-7, 3e-3
 # How far a step should move an embedding, in a phase of USUAL_STEPS: as a share of the student's distance from
 # the teacher, or else of the embeddings' distance from their mean.
 SHARE_OF_ERROR, SHARE_OF_SPREAD, USUAL_STEPS = 0.28, 0.25, 100
@@ -56,7 +57,13 @@ class LrTrial(Callback):
         parameters, losses = loop.gradients.parameters, deepcopy(loop.objective.modules.state_dict())
         start = [parameter.detach().clone() for parameter in parameters]
         torch.manual_seed(loop.seed)
-        loop.gradients.set_for(next(filter(None, loop.batches.from_step(0))), 0)
+        for batch in islice(filter(None, loop.batches.from_step(0)), BATCHES):
+            loop.gradients.set_for(batch, 0)
+            if loop.optimiser.gradient_norm():  # a hinge has none on an easy batch
+                break
+        else:
+            loop.objective.load_state(losses)
+            return CAUTIOUS_RATE
         loop.optimiser.lr = FIRST_RATE
         loop.optimiser.step(1)
         loop.optimiser.reset()
