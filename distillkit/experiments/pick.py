@@ -79,9 +79,10 @@ def pick(
             contest = Contest(recipes, limit, clock, progress, trusted)
             contest.screen_all()
             contest.try_promising()
+            _choose(contest)
             with claim_folder(folder, run_folder.MARKER, overwrite) as run:
                 run.remove([EXPORT, CANDIDATES, run_folder.METRICS])  # an earlier pick may have had the same winner
-            _choose(contest)
+            progress.save()
         return _finish(recipes, limit, clock, progress, overwrite, trusted)
 
 
@@ -94,7 +95,7 @@ def _identity(recipes: Recipes, budget: Budget, trusted: Sequence[str]) -> Ident
 
 def _choose(contest: Contest) -> None:
     """The best candidate that can be trained in the time that is left, and its steps."""
-    progress, recipes, splits, needed = contest.progress, contest.recipes, contest.recipes.data.splits, []
+    progress, recipes, splits, needed = contest.progress, contest.recipes, contest.recipes.data.splits, list[float]()
     for candidate in ranking(progress.candidates):
         if needed and contest.clock.left() < estimates.EXPORT_SECONDS + 2 * estimates.LOADING_SECONDS:
             break  # measuring another takes time too
@@ -108,10 +109,10 @@ def _choose(contest: Contest) -> None:
         if (share := (contest.clock.left() - fixed) / training) >= fewest:
             progress.winner = progress.candidates.index(candidate)
             progress.steps = estimates.scaled(steps, share) if share < 1 else {}
-            progress.save()
             return
         needed.append(fixed + fewest * training)
     if needed:
+        progress.save()
         raise DistillkitError(
             f"no time is left to train a candidate; the quickest needs {math.ceil(min(needed) / 60) + 1} minutes. "
             "The same command with more --minutes goes on from here"

@@ -25,7 +25,7 @@ from distillkit.recipe.layers import Layer, RecipeLike, override_layer, recipe_l
 from distillkit.recipe.plugins import Trusted, trusted_places
 from distillkit.recipe.schema import Range, Recipe, Tune
 from distillkit.recipe.text import to_yaml
-from distillkit.report.tables import judged_setting
+from distillkit.report.tables import judged_score
 from distillkit.results import Tuned
 from distillkit.training.callbacks.base import Callback
 from distillkit.training.checkpoint import CHECKPOINT
@@ -213,7 +213,7 @@ def _run_trial(
     try:
         setup = set_up(_recipe_at([*layers, ON_VALIDATION], plan, drawn))
         metrics = run_setup(setup, run, share_teacher=True, watchers=[Pruning(trial, list(setup.recipe.phases)[-1:])])
-        score = metrics["retrieval"][judged_setting(metrics["retrieval"])][metrics["headline"]]
+        score = judged_score(metrics)
         study.tell(trial, score)
         log.info("trial %d scored %.4f with %s", trial.number, score, _settings(plan, drawn))
     except optuna.TrialPruned:

@@ -83,6 +83,10 @@ def judged_setting(settings: Container[str]) -> str:
     return next(name for name in ("asymmetric", "student", "teacher") if name in settings)
 
 
+def judged_score(metrics: Metrics) -> float:
+    return metrics["retrieval"][judged_setting(metrics["retrieval"])][metrics["headline"]]
+
+
 def query_cost(metrics: Metrics, setting: str) -> Cost | None:
     return metrics["cost"].get(QUERY_MODELS.get(setting, setting))
 

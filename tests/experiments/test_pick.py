@@ -1,7 +1,21 @@
 import json
+import shutil
 
+import numpy as np
 import pytest
-from helpers import PLUGINS, RUNTIME, TINY, class_folders, cli, encoder, flat_folder, picture, snapshot, write_yaml
+from helpers import (
+    PLUGINS,
+    RUNTIME,
+    TINY,
+    class_folders,
+    cli,
+    encoder,
+    flat_folder,
+    picture,
+    save,
+    snapshot,
+    write_yaml,
+)
 
 from distillkit import DistillkitError, evaluate, load_model, pick, run
 from distillkit.evaluation.cost import gflops
@@ -145,6 +159,26 @@ def test_a_budget_in_ms_is_held_to_the_exported_file(plan, tmp_path, monkeypatch
     result = pick(plan, tmp_path, one, budget="3.5ms")
     assert set(timed) == {"OnnxModel"} and result["winner"]["latency_ms"] == 3
     assert load_model(tmp_path / "student.onnx").spec.preprocessing.size == 48 and result["export"]["latency_ms"] > 0
+
+
+def test_another_budget_with_the_same_winner_is_reported_anew(picked, plan, tmp_path, no_export):
+    folder = shutil.copytree(picked[0], tmp_path / "again")
+    result = pick(plan, folder, budget="0.0201gflops", overwrite=True)
+    assert result["winner"]["name"] == picked[1]["winner"]["name"] and result["budget"]["limit"] == 0.0201
+    assert "Within 0.0201 GFLOPs" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_trial_does_not_beat_a_more_promising_candidate_that_had_none():
+    strong, weak = ({"screen_score": score, "teacher_score": 0.9} for score in (0.8, 0.5))
+    assert contest.ranking([tried := weak | {"trial_score": 0.6}, strong]) == [strong, tried]
+    assert contest.ranking([strong | {"trial_score": 0.55}, tried])[0] == tried
+
+
+def test_classes_too_small_to_share_are_held_out_whole(plan, tmp_path):
+    for split in ("train", "test"):
+        for scene, shot in np.ndindex(12, 3):
+            save(picture(scene, shot + 3 * (split == "test")), tmp_path / f"{split}/{scene}/{shot}.png")
+    assert recipes_of(plan, {"data.root": tmp_path}).on_validation({}, {}).data.val_by == "classes"
 
 
 def test_sizes_are_the_largest_that_fit():

@@ -7,11 +7,14 @@ from helpers import TINY, class_folders, cli, encoder, flat_folder, loop_of, pic
 
 from distillkit import Loss, load_model, run
 from distillkit.data.items import Item
+from distillkit.experiments.setup import Setup, load_recipe
 from distillkit.models.projection import within_class_whitening
 from distillkit.recipe.schema import Data
 from distillkit.report.tables import shortfalls
 from distillkit.tasks.splits import split_items
+from distillkit.training.callbacks import zoom_trial
 from distillkit.training.callbacks.lr_trial import LrTrial
+from distillkit.training.loop import PhaseLoop
 
 AUTO = {"phases.teacher.lr": "auto", "phases.distill.lr": "auto"}
 
@@ -41,6 +44,29 @@ def test_a_network_that_a_step_moves_ten_times_as_far_gets_a_tenth_of_the_rate(r
     usual = rate(0.1)
     assert rate(0.01) == pytest.approx(usual / 10, rel=0.15)
     assert rate(0.1, **{"phases.teacher.steps": 48}) == pytest.approx(usual / 2, rel=0.15)
+
+
+def test_a_loss_without_a_gradient_gets_a_cautious_rate(recipe):
+    loop = loop_of(recipe, "teacher", overrides=AUTO | {"phases.teacher.losses.triplet.weight": 0})
+    LrTrial().before_step(loop)
+    assert loop.optimiser.lr < 1e-5
+
+
+def test_a_zoom_does_not_hide_harmful_training(recipe, tmp_path, monkeypatch):
+    def score(loop, _):
+        student, start = loop.networks["student"], loop.networks["untrained"]
+        return student.spec.preprocessing.zoom - 0.1 * (student.fingerprint() != start.fingerprint())
+
+    monkeypatch.setattr(zoom_trial, "choose_zoom", lambda errors, _: max(errors))
+    monkeypatch.setattr(PhaseLoop, "score", score)
+    overrides = {"student": {"zoom": "auto", "size": 24}, "data.val_fraction": 0.3}
+    phase = run(recipe, tmp_path, overrides | {"phases.distill": {"steps": 21, "validations": 1}})["phases"]["distill"]
+    assert (phase["kept_step"], phase["zoom"]) == (0, 2)
+
+
+def test_teachers_that_start_differently_are_not_shared(recipe):
+    keys = {Setup(load_recipe(recipe, {"teacher.whiten_classes": flag})).teacher_key() for flag in (True, False)}
+    assert len(keys) == 2
 
 
 def test_a_resumed_run_keeps_its_rate(recipe, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from distillkit.experiments.setup import Setup, open_data
 from distillkit.experiments.tune import Pruning
 from distillkit.ledger import Ledger
 from distillkit.recipe.schema import Options
-from distillkit.report.tables import percent
+from distillkit.report.tables import judged_score, percent
 from distillkit.results import Candidate
 from distillkit.training.checkpoint import CHECKPOINT
 
@@ -128,20 +128,17 @@ class Contest:
         needed = estimates.training_seconds(pace, recipe, new_steps) + estimates.scoring_seconds(pace, splits)
         if needed > self.clock.left(TRIALS_END):
             return
-        trial, folder = (
-            study.ask(),
-            self.progress.ledger.folder / TRIALS / str(self.progress.candidates.index(candidate)),
-        )
-        watchers = [
-            Pruning(trial, list(recipe.phases)[-1:]),
-            Deadline(self.clock.left(TRIALS_END), recipe.teacher_phases),
-        ]
+        number, trial = self.progress.candidates.index(candidate), study.ask()
+        folder = self.progress.ledger.folder / TRIALS / str(number)
+        deadline = Deadline(self.clock.left(TRIALS_END), recipe.teacher_phases)
+        watchers = [Pruning(trial, list(recipe.phases)[-1:]), deadline]
         try:
             with silenced():
                 setup = Setup(recipe, self.trusted, data=self.data)
                 metrics = run_setup(setup, folder, overwrite=True, share_teacher=True, watchers=watchers)
-            candidate["trial_score"] = metrics["retrieval"]["asymmetric"][metrics["headline"]]
-            study.tell(trial, candidate["trial_score"])
+            if not any(phase.get("out_of_time") for phase in metrics["phases"].values()):  # or it would not compare
+                candidate["trial_score"] = judged_score(metrics)
+                study.tell(trial, candidate["trial_score"])
         except optuna.TrialPruned:
             candidate["outcome"] = "it fell behind in its trial"
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
@@ -149,9 +146,8 @@ class Contest:
             raise
         except DistillkitError as error:
             log.warning("the trial of %s failed: %s", candidate["name"], error)
-        candidate["looks"] = {
-            str(look): score for look, score in study.trials[trial.number].intermediate_values.items()
-        }
+        looks = study.trials[trial.number].intermediate_values
+        candidate["looks"] = {str(look): score for look, score in looks.items()}
         if "trial_score" in candidate:
             log.info("%s after a brief run: %s", percent(candidate["trial_score"]), candidate["name"])
         Ledger(folder).remove([CHECKPOINT, *MODEL_FILES])
