@@ -5,14 +5,14 @@ teacher: {size: 128, whiten_classes: true}
 student: {size: 56}
 phases:
   teacher:
-    views: {steps: {crop: {area: [0.5, 1]}, flip: null}}
+    views: {steps: {crop: {area: [0.5, 1]}, flip: {p: 0}}}
     batch: 32
     steps: 40
     lr: auto
   distill:
     views:
       count: 2
-      steps: {crop: {area: [0.5, 1]}, flip: null, mixup: null}
+      steps: {crop: {area: [0.5, 1]}, flip: {p: 0}, mixup: {p: 0}}
     losses: {absolute: {power: 1}}
     optimizer: muon
     freeze_stages: [4]
