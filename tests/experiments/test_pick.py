@@ -79,7 +79,7 @@ def test_the_winner_is_the_best_tried_and_is_an_ordinary_run(picked, tmp_path):
     assert {one["teacher"]["backbone"] for one in candidates} == {"test_resnet", "test_efficientnet"}
     assert all(one["gflops"] <= 0.02 for one in candidates)
     scores = [one["trial_score"] for one in candidates if "trial_score" in one]
-    assert len(scores) == 2 and winner["trial_score"] == max(scores)
+    assert len(scores) == 2 and winner["trial_score"] >= max(scores) - 0.01
     assert ["not a vision transformer" in entry["reason"] for entry in result["skipped"]] == [True, True]
     student = load_model(folder / "student")
     assert student.spec.space == load_model(folder / "teacher").spec.space
@@ -169,9 +169,16 @@ def test_another_budget_with_the_same_winner_is_reported_anew(picked, plan, tmp_
 
 
 def test_a_trial_does_not_beat_a_more_promising_candidate_that_had_none():
-    strong, weak = ({"screen_score": score, "teacher_score": 0.9} for score in (0.8, 0.5))
+    strong, weak = ({"screen_score": score, "teacher_score": 0.9, "gflops": 1} for score in (0.8, 0.5))
     assert contest.ranking([tried := weak | {"trial_score": 0.6}, strong]) == [strong, tried]
     assert contest.ranking([strong | {"trial_score": 0.55}, tried])[0] == tried
+
+
+@pytest.mark.parametrize(("score", "cost", "wins"), [(0.795, 0.7, True), (0.795, 0.9, False), (0.78, 0.7, False)])
+def test_a_tie_goes_to_the_clearly_cheaper_candidate(score, cost, wins):
+    best = {"screen_score": 0.7, "teacher_score": 0.9, "trial_score": 0.8, "gflops": 1}
+    other = best | {"trial_score": score, "gflops": cost}
+    assert contest.ranking([best, other]) == ([other, best] if wins else [best, other])
 
 
 def test_classes_too_small_to_share_are_held_out_whole(plan, tmp_path):

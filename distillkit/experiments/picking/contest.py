@@ -25,6 +25,7 @@ from distillkit.training.checkpoint import CHECKPOINT
 
 SCREENING_ENDS, TRIALS_END = 0.25, 0.5  # as shares of the time
 OUT_OF_REACH = 0.1  # of promise, below the best
+TRIAL_NOISE, CLEARLY_CHEAPER = 0.01, 0.8
 
 
 def promise(candidate: Candidate) -> float:
@@ -33,11 +34,21 @@ def promise(candidate: Candidate) -> float:
 
 
 def ranking(candidates: list[Candidate]) -> list[Candidate]:
-    """The best first. Trials count only if the most promising one had its own, since it might have won that."""
+    """The best first; of two that a trial cannot tell apart, the clearly cheaper one.
+
+    Trials count only if the most promising candidate had its own, since it might have won that.
+    """
     by_promise = sorted(candidates, key=lambda candidate: ("outcome" in candidate, -promise(candidate)))
     if not by_promise or "trial_score" not in by_promise[0]:
         return by_promise
-    return sorted(by_promise, key=lambda candidate: -candidate.get("trial_score", -1))
+    best, *others = ranked = sorted(by_promise, key=lambda candidate: -candidate.get("trial_score", -1))
+    level = [other for other in others if other.get("trial_score", -1) >= best["trial_score"] - TRIAL_NOISE]
+    first = next((other for other in level if _cost(other) <= CLEARLY_CHEAPER * _cost(best)), best)
+    return [first, *(candidate for candidate in ranked if candidate is not first)]
+
+
+def _cost(candidate: Candidate) -> float:
+    return candidate.get("latency_ms", candidate["gflops"])
 
 
 class Contest:
@@ -140,7 +151,7 @@ class Contest:
                 candidate["trial_score"] = judged_score(metrics)
                 study.tell(trial, candidate["trial_score"])
         except optuna.TrialPruned:
-            candidate["outcome"] = "it fell behind in its trial"
+            candidate["outcome"] = "fell behind"
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
         except Interrupted:
             raise
