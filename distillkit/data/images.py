@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
 from distillkit.data.appearance import as_shown, reduced_size, reduction
 from distillkit.data.huge_png import can_stream, decode_reduced
+from distillkit.data.pixel_limit import sizes_checked_by
 from distillkit.data.salvage import salvage
 from distillkit.data.source import ImageSource
 from distillkit.errors import UnreadableImage, first_line
@@ -126,12 +127,19 @@ def _decode_or_salvage(file: IO[bytes], at_least: int | None) -> Image.Image:
     return _decode(io.BytesIO(found.data), at_least, found.info)
 
 
+def _check_size(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise _Refused(f"it has over {MAX_PIXELS // 10**6} megapixels")
+
+
+@sizes_checked_by(_check_size)
 def _same_pixels(*files: bytes) -> bool:
     images = [_open(io.BytesIO(data)) for data in files]
     with _decoding.taken(MAX_PIXELS):
         return len({hash(images.pop().tobytes()) for _ in files}) == 1
 
 
+@sizes_checked_by(_check_size)
 def _decode(file: IO[bytes], at_least: int | None, info: dict[str, bytes] | None = None) -> Image.Image:
     image: Image.Image = (opened := _open(file))
     if at_least:
@@ -180,14 +188,14 @@ def _prepare_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
     image.im = Image.new(image.mode, stored_size).im
 
 
+@sizes_checked_by(_check_size)
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
-    """`Image.open`, with our pixel limit in place of Pillow's global one, which refuses a phone's 200 megapixels."""
+    """`Image.open`, with our pixel limit in place of Pillow's global one."""
     kind = _format_of(file)
     if kind is None:
         raise _Refused("it is damaged or not an image")
     image = Image.OPEN[kind][0](file, "")
-    if image.width * image.height > MAX_PIXELS:
-        raise _Refused(f"it has over {MAX_PIXELS // 10**6} megapixels")
+    _check_size(image.size)
     return image
 
 

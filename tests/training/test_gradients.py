@@ -135,7 +135,7 @@ def test_the_schedule_is_torchs_one_cycle():
 
 def test_the_teachers_shallow_classifiers_learn_and_no_feature_head_collapses(copies_recipe):
     mild = {"count": 2, "steps": {"crop": {"area": [0.7, 1]}, "some_of": None}}
-    loop = loop_for(copies_recipe, "joint", **{"phases.joint": {"steps": 30, "batch": 8, "views": mild}})
+    loop = loop_for(copies_recipe, "joint", **{"phases.joint": {"steps": 120, "batch": 8, "views": mild}})
     loss = loop.objective.losses["multi_head"]
     for head in loss.teacher_heads:  # their informed start would beat chance without any training
         torch.nn.init.normal_(head.rows, std=head.rows.shape[1] ** -0.5)

@@ -167,7 +167,7 @@ def test_two_processes_match_one(recipe, tmp_path):
     long = three_phases(recipe, tmp_path, 3)
     result = torchrun("run", long, "--out", tmp_path / "two")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("asymmetric") == 1
+    assert result.stdout.count("Scores in %") == 1
     run(long, tmp_path / "one")
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
