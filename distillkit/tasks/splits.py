@@ -143,7 +143,7 @@ def _with_validation(train: list[Item], test: list[Item], task: Task, data: Data
         return train, [replace(item, role=None) for item in val]  # a training image's role means nothing
     elif data.val_fraction is None:
         fraction = task.default_val_fraction(train, data)
-    if fraction and data.val_by == "images" and task.name == Classes.name:
+    if fraction and data.val_by == "images" and isinstance(task, Classes):
         return split_off(train, from_each_class(train, fraction, seed))
     return _hold_out(train, task, fraction, seed) if fraction else (train, [])
 
