@@ -23,11 +23,11 @@ class RecipeError(DistillkitError):
 
 class UnreadableImage(DistillkitError):
     def __init__(self, path: object, reason: str) -> None:
-        self.reason = reason
+        self.path, self.reason = str(path), reason
         super().__init__(str(path), reason)  # its arguments, so that it can cross between processes
 
     def __str__(self) -> str:
-        return f"cannot read the image {self.args[0]}: {self.reason}"
+        return f"cannot read the image {self.path}: {self.reason}"
 
 
 class NewerFormat(DistillkitError):

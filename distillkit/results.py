@@ -107,16 +107,33 @@ class IndexChanges(TypedDict):
 class Match(TypedDict):
     path: str
     score: float
+    verified: NotRequired[bool]
+    region: NotRequired[list[list[float]]]  # the copy's four corners, as shares of the query's width and height
+    source_region: NotRequired[list[list[float]]]  # the same four points in the source
 
 
 class SearchResult(TypedDict):
     query: str | None  # None for an image that has no path
-    status: Literal["match", "no_source", "unreadable"]
+    status: Literal["match", "no_source", "unverified", "unreadable"]
     matches: list[Match]
-    reason: NotRequired[str]  # why it is unreadable
+    nearest: NotRequired[Match]  # where verification found no match
+    reason: NotRequired[str]  # why the query, or the original of `nearest`, is unreadable
+    unverified: NotRequired[list[str]]  # beside matches: further candidates whose originals are unreadable
     no_threshold: NotRequired[Literal["not_calibrated", "other_query_model"]]
     stale_threshold: NotRequired[bool]
     size_mismatch: NotRequired[dict[str, int]]
+
+
+class Duplicate(TypedDict):
+    path: str
+    score: float  # of its best link within the group
+    pixels: int  # this and the next are 0 for a file that cannot be read
+    bytes: int
+
+
+class DuplicateGroup(TypedDict):
+    keep: str  # the suggested file
+    files: list[Duplicate]
 
 
 class Threshold(TypedDict):

@@ -11,12 +11,22 @@ import click
 import distillkit
 from distillkit.cli import options
 
+HTML = ".html", ".htm"
+
 
 def _report(facts: Mapping[str, Any]) -> None:
     from distillkit.console import printable
 
     for name, value in facts.items():
         click.echo(printable(f"{name}: {value:.5g}" if isinstance(value, float) else f"{name}: {value}"))
+
+
+def _provenance(index: str, opened: "distillkit.Index") -> dict[str, str]:
+    from distillkit.console import printable
+
+    spec = opened.model.spec
+    model = f"{spec.backbone} at {spec.preprocessing.size} px, space {spec.space}, digest {opened.model_digest}"
+    return {"Index": printable(str(Path(index).absolute())), "Model": printable(model)}
 
 
 @click.command()
@@ -52,9 +62,10 @@ def index(model: str, images: tuple[str, ...], **settings: Any) -> None:
 @click.argument("index")
 @options.images
 @click.option("--model", metavar="MODEL", help="The query model.  [default: the index's own]")
-@click.option("-k", type=click.IntRange(1), default=5, show_default=True, help="Matches for each query.")
+@click.option("-k", type=click.IntRange(1), help="Matches for each query.  [default: all that are verified, or 5]")
+@options.verify
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each query.")
-@click.option("--html", metavar="FILE", type=Path, help="Also write a contact sheet.")
+@click.option("--html", metavar="FILE", type=Path, help="Also write a page that shows the matches.")
 @options.device
 @options.overwrite_file
 @options.trust_code
@@ -62,26 +73,31 @@ def search(
     index: str,
     images: tuple[str, ...],
     model: str | None,
-    k: int,
+    k: int | None,
+    verify: bool | None,
     as_json: bool,
     html: Path,
     device: str,
     overwrite: bool,
     trust_code: tuple[str, ...],
 ) -> None:
-    """Find the nearest indexed images."""
+    """Find the sources of images with a copy detector, or the nearest indexed images with another model."""
     from distillkit.files import check_output_file
     from distillkit.report.matches import matches_table, write_contact_sheet
 
     if html:
-        check_output_file(html, (".html", ".htm"), overwrite)
+        check_output_file(html, HTML, overwrite)
     with distillkit.Index(index, model, device, trust_code) as opened:
-        results = opened.search(images, k)
+        results = opened.search(images, k, verify)
     if as_json:
         click.echo("\n".join(map(json.dumps, results)))
     else:
         matches_table(results).print()
-    if html:
+    if html and (opened.model.detects_copies if verify is None else verify):
+        from distillkit.report.evidence import write_evidence
+
+        write_evidence(html, results, _provenance(index, opened))
+    elif html:
         write_contact_sheet(html, results)
     if all(result["status"] == "unreadable" for result in results):
         sys.exit(1)
@@ -95,7 +111,7 @@ def search(
 @options.device
 @options.trust_code
 def calibrate(index: str, images: tuple[str, ...], rate: float, **settings: Any) -> None:
-    """Set the score below which `search` answers "no source".
+    """Set the score below which a search without verification answers "no source".
 
     IMAGES are like your queries, and have no source in the index.
     """
@@ -105,17 +121,36 @@ def calibrate(index: str, images: tuple[str, ...], rate: float, **settings: Any)
 
 @click.command()
 @click.argument("index")
-@click.option("--threshold", type=float, help="The least score of a duplicate.  [default: the calibrated one]")
+@click.option("--threshold", type=float, help="Link images whose embeddings score above this, without verification.")
+@options.verify
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list for each group.")
+@click.option("--html", metavar="FILE", type=Path, help="Also write a page that shows the groups.")
+@options.overwrite_file
 @options.trust_code
-def duplicates(index: str, threshold: float | None, as_json: bool, trust_code: tuple[str, ...]) -> None:
-    """List the groups of duplicates within an index."""
+def duplicates(
+    index: str,
+    threshold: float | None,
+    verify: bool | None,
+    as_json: bool,
+    html: Path | None,
+    overwrite: bool,
+    trust_code: tuple[str, ...],
+) -> None:
+    """List the groups of duplicates within an index. It deletes nothing."""
     from distillkit.console import printable
+    from distillkit.files import check_output_file
 
+    if html:
+        check_output_file(html, HTML, overwrite)
     with distillkit.Index(index, trust_code=trust_code) as opened:
-        groups = opened.duplicates(threshold)
+        groups = opened.duplicate_groups(threshold, verify)
     for group in groups:
-        click.echo(json.dumps(group) if as_json else "\n".join(map(printable, group)) + "\n")
+        paths = [file["path"] for file in group["files"]]
+        click.echo(json.dumps(paths) if as_json else "\n".join(map(printable, paths)) + "\n")
+    if html:
+        from distillkit.report.evidence import write_duplicates
+
+        write_duplicates(html, groups, _provenance(index, opened))
     click.echo(f"{len(groups)} groups", err=True)
 
 

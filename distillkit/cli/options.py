@@ -21,4 +21,7 @@ trust_code = click.option(
     "--trust-code", metavar="FILE", multiple=True, help="Let a stored model run this Python file or module."
 )
 images = click.argument("images", nargs=-1, required=True)
+verify = click.option(
+    "--verify/--no-verify", default=None, help="List only proven copies.  [default: with a copy detector]"
+)
 device = click.option("--device", default="auto", show_default=True, help="cpu, cuda or cuda:N.")

@@ -55,12 +55,15 @@ def load_image(source: ImageLike, at_least: int | None = None) -> Image.Image:
         with _reading(source):
             source.load()
             return as_shown(source)
-    if isinstance(source, bytes):
-        source = ImageSource(f"of {len(source)} bytes", read=source.__bytes__)
-    elif not isinstance(source, ImageSource):
-        source = ImageSource(os.fspath(source))
+    source = as_source(source)
     with _reading(source.key), source.open() as file:
         return _decode_or_salvage(file, at_least)
+
+
+def as_source(file: PathLike | bytes | ImageSource) -> ImageSource:
+    if isinstance(file, bytes):
+        return ImageSource(f"of {len(file)} bytes", read=file.__bytes__)
+    return file if isinstance(file, ImageSource) else ImageSource(os.fspath(file))
 
 
 def load_with_digest(source: ImageSource, at_least: int) -> tuple[Image.Image, str]:
@@ -87,6 +90,12 @@ def decoded_size(path: PathLike, at_least: int) -> tuple[int, int]:
         image = _open(file)
         image.draft(None, (at_least, at_least))
         return reduced_size(image.size, reduction(image.size, at_least))
+
+
+def stored_size(path: str) -> tuple[int, int]:
+    """From the file's header, before any turning."""
+    with _reading(path), open(path, "rb") as file:
+        return _open(file).size
 
 
 def is_image(path: str) -> bool:

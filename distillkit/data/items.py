@@ -1,5 +1,6 @@
 """The records that a data set is made of."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,15 @@ class Item(ImageSource):
     digest: str = ""  # of its bytes
     aspect: float = 1.0  # width / height, upright
     origin: str = ""  # where its bytes are no file's: the digest of the file that it came from, or UNKNOWN_FILE
+    more_labels: tuple[str, ...] = ()  # a query's further sources, as a collage has
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return () if self.label is None else (self.label, *self.more_labels)
+
+    def set_labels(self, labels: Iterable[str]) -> None:
+        distinct = tuple(dict.fromkeys(labels))
+        self.label, self.more_labels = next(iter(distinct), None), distinct[1:]
 
 
 def short_digests(items: list[Item]) -> np.ndarray:
@@ -31,7 +41,8 @@ def short_digests(items: list[Item]) -> np.ndarray:
 
 def fingerprint(items: list[Item]) -> str:
     """What a split holds, wherever its images lie."""
-    return f"{len(items)} images, {digest([(item.digest, item.label, item.role) for item in items])[:16]}"
+    contents = [(item.digest, item.label, item.role, *item.more_labels) for item in items]
+    return f"{len(items)} images, {digest(contents)[:16]}"
 
 
 @dataclass

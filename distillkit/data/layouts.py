@@ -80,7 +80,7 @@ def _choose(column: str, cell: str, choices: dict[str, str]) -> str:
 
 
 def read_copies(root: Path, by_content: bool = True) -> list[Item]:
-    """Originals are labelled with their own path, and queries with their source's."""
+    """Originals are labelled with their own path, and queries with their sources'."""
     truth = root / "ground_truth.csv"
     if not truth.exists() and not (root / "queries").is_dir():
         return [Item(path, path) for path in find_images(root, by_content=by_content)]
@@ -104,10 +104,13 @@ def _read_queries(root: Path, truth: Path, references: set[str]) -> list[Item]:
             raise DistillkitError(
                 f"{truth}, line {line}: the reference {source_name!r} is not in {root / 'references'}"
             )
-        if path in queries and queries[path].label != source:
-            raise DistillkitError(f"{truth}, line {line}: an earlier line gives {name!r} another reference")
-        kinds = tuple(kind.strip().lower() for kind in re.split("[+,;|]", edits or "") if kind.strip())
-        queries[path] = Item(path, source, "test", "query", kinds)
+        query = queries.setdefault(path, Item(path, source, "test", "query"))
+        if bool(query.label) != bool(source):
+            raise DistillkitError(f"{truth}, line {line}: one line gives {name!r} a reference, and another gives none")
+        kinds = (kind.strip().lower() for kind in re.split("[+,;|]", edits or "") if kind.strip())
+        query.edits = tuple(dict.fromkeys([*query.edits, *kinds]))
+        if source:
+            query.set_labels([*query.labels, source])
     if not any(query.label for query in queries.values()):
         raise DistillkitError(f"{truth} names no query that has a reference")
     if unlisted := [path for path in find_images(root / "queries") if path not in queries]:

@@ -18,9 +18,10 @@ from distillkit.report.samples import query_panels, views_panel
 from distillkit.report.tables import judged_setting
 from distillkit.results import Metrics
 from distillkit.tasks.run_data import RunData
+from distillkit.tasks.verified import score_verified
 from distillkit.training.batches import plan_for
 
-SCORING = 2  # the version of the rules: 2 frames the baselines like the student, and counts identical files once
+SCORING = 3  # the version of the rules: 3 scores copy detectors with verification, also on generated layouts
 
 
 class Scoring:
@@ -61,6 +62,8 @@ class Scoring:
     def metrics(self) -> Metrics:
         data, scorer, teacher, settings = self.data, self.data.test, self.teacher, self.settings
         retrieval = {name: data.task.score(scorer.embed(*models, teacher)) for name, models in settings.items()}
+        if data.task.verifies and data.settings.score_on == "test":  # trials are judged by their embeddings
+            retrieval["verified"] = score_verified(scorer, *settings[judged_setting(settings)])
         # The counts are the same in every setting, and the scores are then all fractions.
         counts = {
             key: scores.pop(key) for scores in retrieval.values() for key in list(scores) if key.startswith("queries")

@@ -69,6 +69,11 @@ def soft_cross_entropy(student: Tensor, teacher: Tensor, temperature: float) -> 
     return F.cross_entropy(student / temperature, (teacher.detach() / temperature).softmax(1)) * temperature**2
 
 
+def margin_cross_entropy(logits: Tensor, targets: Tensor, margin: float) -> Tensor:
+    """CosFace (Wang et al.): the true class's logit must lead by the margin."""
+    return F.cross_entropy(logits - margin * F.one_hot(targets, logits.shape[1]), targets)
+
+
 class Classify(ClassLoss, LearnerLoss):
     """Cross-entropy of a cosine classifier on the learner's embedding; a margin makes it CosFace."""
 
@@ -83,7 +88,7 @@ class Classify(ClassLoss, LearnerLoss):
     def forward(self, step: Step) -> Tensor:
         classes, targets = self.sample_classes(step)
         logits = self.classifier(self.own(step).embedding, classes)
-        return F.cross_entropy(logits - self.scale * self.margin * F.one_hot(targets, len(classes)), targets)
+        return margin_cross_entropy(logits, targets, self.scale * self.margin)
 
 
 class Logits(ClassLoss):

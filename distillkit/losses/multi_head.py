@@ -1,6 +1,7 @@
 """Multi-head distillation for same-source retrieval: our reading of Xiamen Meiya Pico's patent."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from distillkit.errors import DistillkitError
 from distillkit.losses.base import Context, NetworkInfo, Step
-from distillkit.losses.classes import ClassLoss, CosineClassifier, class_means, soft_cross_entropy
+from distillkit.losses.classes import ClassLoss, CosineClassifier, class_means, margin_cross_entropy, soft_cross_entropy
 from distillkit.models.encoder import Output
 from distillkit.models.projection import least_squares
 
@@ -31,6 +32,7 @@ class MultiHead(ClassLoss):
         hard_student: NonNegativeFloat = 0.2,
         temperature: PositiveFloat = 4,
         feature_dim: PositiveInt = 256,
+        margin: NonNegativeFloat = 0,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -43,7 +45,7 @@ class MultiHead(ClassLoss):
         }
         if not math.isclose(total := sum(self.weights.values()), 1, abs_tol=1e-6):
             raise DistillkitError(f"the weights {', '.join(self.weights)} must sum to 1, not {total:g}")
-        self.temperature, self.feature_dim = temperature, feature_dim
+        self.temperature, self.feature_dim, self.margin = temperature, feature_dim, margin
 
     def setup(self, context: Context) -> None:
         super().setup(context)
@@ -80,12 +82,13 @@ class MultiHead(ClassLoss):
         teacher, teacher_stage3 = self.read(step.teacher, self.teacher_heads, classes)
         student, student_stage3 = self.read(step.student, self.student_heads, classes)
         difference = self.student_feature_head(student_stage3) - self.teacher_feature_head(teacher_stage3.detach())
+        hard = partial(margin_cross_entropy, targets=targets, margin=self.scale * self.margin)
         terms = {
             "soft1": soft_cross_entropy(student[0], teacher[0], self.temperature),
             "soft2": soft_cross_entropy(student[1], teacher[1], self.temperature),
             "distance3": difference.norm(dim=-1).mean(),
             # The shallow classifiers learn the labels too; otherwise their soft labels would be noise.
-            "hard_teacher": torch.stack([F.cross_entropy(logits, targets) for logits in teacher]).sum(),
-            "hard_student": F.cross_entropy(student[2], targets),
+            "hard_teacher": torch.stack([hard(logits) for logits in teacher]).sum(),
+            "hard_student": hard(student[2]),
         }
         return {name: self.weights[name] * term for name, term in terms.items()}

@@ -39,6 +39,11 @@ class Model(ABC):
     batch: int
     background: np.ndarray | None  # embeddings of training images, for score normalisation
 
+    @property
+    def detects_copies(self) -> bool:
+        """Before model format 6, only a background told."""
+        return self.background is not None if self.spec.detects_copies is None else self.spec.detects_copies
+
     @abstractmethod
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(n, size, size, 3) uint8 -> (n, dim) float32."""
@@ -71,11 +76,19 @@ class Model(ABC):
                 else:
                     waiting[row] = pixels
                 if waiting and (len(waiting) == self.batch or row == len(images) - 1):
-                    embeddings[list(waiting)] = result = self.embed_pixels(np.stack(list(waiting.values())))
-                    if not np.isfinite(result).all():
-                        raise DistillkitError(f"{self.spec.backbone} gives non-finite embeddings; its weights are bad")
+                    embeddings[list(waiting)] = self._embed_checked(list(waiting.values()))
                     advance(len(waiting))
                     waiting.clear()
+        return embeddings
+
+    def embed_decoded(self, images: Sequence[Image.Image]) -> np.ndarray:
+        """A few RGB images, in one call."""
+        return self._embed_checked([self.spec.preprocessing.pixels(image) for image in images])
+
+    def _embed_checked(self, pixels: list[np.ndarray]) -> np.ndarray:
+        embeddings = self.embed_pixels(np.stack(pixels))
+        if not np.isfinite(embeddings).all():
+            raise DistillkitError(f"{self.spec.backbone} gives non-finite embeddings; its weights are bad")
         return embeddings
 
     def _prepare(self, load: Callable[[Any, int], Image.Image], image: Any) -> np.ndarray | UnreadableImage:

@@ -26,7 +26,10 @@ class TrainingFeatures(Protocol):
         """The class of each row of `embeddings`, numbered from 0."""
 
     def view_embeddings(self, images: int = USUAL_IMAGES) -> Tensor:
-        """(views, dim), of four views an image, drawn like the last phase's. Empty without a phase."""
+        """(views, dim), of four views an image, drawn like the last phase's.
+
+        Without a phase they are edits for copy data, and there are none for other data.
+        """
 
 
 class PostProcessor(nn.Module):

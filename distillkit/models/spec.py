@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from distillkit.errors import DistillkitError
 from distillkit.files import parse_versioned
 
-MODEL_FORMAT = 5  # 5 has `dropped_blocks`
+MODEL_FORMAT = 6  # 6 has `detects_copies`
 USUAL_CROP = 0.875
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 
@@ -130,6 +130,7 @@ class ModelSpec(BaseModel):
     preprocessing: Preprocessing
     space: str = ""  # empty until a run names it
     distilled_at: int | None = None  # the size at which it was taught its teacher's space
+    detects_copies: bool | None = None  # earlier formats do not say
 
     @property
     def users_parts(self) -> list[PartSpec]:

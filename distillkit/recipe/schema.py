@@ -31,6 +31,7 @@ class Data(Strict):
     watch: bool | Literal["images"] = False
     score_on: Literal["test", "val"] = "test"
     gallery_embeddings: FilePath | None = None
+    generated_queries: Annotated[int, Field(ge=10)] = 1000
 
     @validator(mode="after")
     def _has_root(self) -> Self:

@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from distillkit.data.source import ImageSource
+from distillkit.errors import some
 from distillkit.files import write_file
 from distillkit.report.tables import Table
-from distillkit.results import SearchResult
+from distillkit.results import Match, SearchResult
 from distillkit.threads import map_ahead
 
 
-def _verdict(result: SearchResult) -> str:
+def verdict(result: SearchResult) -> str:
+    """For a result with no match."""
+    if result["status"] == "unverified":
+        return f"unverified: cannot read {result['nearest']['path']}: {result['reason']}"
     return "no source" if result["status"] == "no_source" else f"unreadable: {result['reason']}"
 
 
@@ -29,16 +33,30 @@ def caveats(results: list[SearchResult]) -> list[str]:
         notes.append(f"The index is {cause}, so the nearest images are listed however far they are.")
     if stated.get("stale_threshold"):
         notes.append("The index has grown since it was calibrated, so more strangers match by chance.")
+    if unchecked := sorted({path for result in results for path in result.get("unverified", ())}):
+        notes.append(f"There may be further sources, since these originals cannot be read: {some(unchecked)}.")
     return notes
 
 
 def matches_table(results: list[SearchResult]) -> Table:
-    rows = []
+    rows, has_regions = [], any("region" in match for result in results for match in result["matches"])
     for result in results:
-        found = [[f"{rank}", f"{m['score']:.3f}", m["path"]] for rank, m in enumerate(result["matches"], 1)]
-        for number, cells in enumerate(found or [["", "", _verdict(result)]]):
-            rows.append(["" if number else result["query"] or "", *cells])
-    return Table(["query", "rank", "score", "match"], rows, caveats(results))
+        found = [[f"{rank}", f"{m['score']:.3f}", m["path"], _place(m)] for rank, m in enumerate(result["matches"], 1)]
+        nearest = f"; the nearest is {result['nearest']['path']}" if _shows_nearest(result) else ""
+        for number, cells in enumerate(found or [["", "", verdict(result) + nearest, ""]]):
+            rows.append(["" if number else result["query"] or "", *(cells if has_regions else cells[:-1])])
+    return Table(["query", "rank", "score", "match", *["where in the query"] * has_regions], rows, caveats(results))
+
+
+def _shows_nearest(result: SearchResult) -> bool:
+    return result["status"] == "no_source" and "nearest" in result
+
+
+def _place(match: Match) -> str:
+    if "region" not in match:
+        return ""
+    across, down = (f"{min(shares) * 100:.0f}-{max(shares):.0%}" for shares in zip(*match["region"]))
+    return "all of it" if across == down == "0-100%" else f"x {across}, y {down}"
 
 
 def write_contact_sheet(path: Path, results: list[SearchResult]) -> None:
@@ -54,7 +72,7 @@ def write_contact_sheet(path: Path, results: list[SearchResult]) -> None:
         tiles = [replace(tile, caption=f"{score:.3f} {tile.caption}") for tile, score in scored]
         return [
             Strip("query", [by_name[result["query"] or ""]]),
-            Strip("matches" if tiles else _verdict(result), tiles),
+            Strip("matches" if tiles else verdict(result), tiles),
         ]
 
     note = " ".join(["Each caption has the score and the file's name.", *caveats(results)])

@@ -43,8 +43,8 @@ def data_uri(kind: str, data: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
-def picture_uri(picture: Image.Image) -> str:
-    picture.thumbnail((THUMBNAIL, THUMBNAIL))
+def picture_uri(picture: Image.Image, side: int = THUMBNAIL) -> str:
+    picture.thumbnail((side, side))
     picture.save(file := io.BytesIO(), "JPEG", quality=80)
     return data_uri("jpeg", file.getvalue())
 
@@ -64,6 +64,9 @@ def render_page(
     panels: Sequence[Panel] = (),
     recipe: str = "",
 ) -> str:
+    return render("page.html", title=title, tables=tables, plots=plots or {}, panels=panels, recipe=recipe)
+
+
+def render(template: str, **values: object) -> str:
     templates = Environment(loader=PackageLoader("distillkit.report"), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("page.html")
-    return page.render(title=title, tables=tables, plots=plots or {}, panels=panels, recipe=recipe)
+    return templates.get_template(template).render(values)

@@ -23,6 +23,8 @@ METRIC_TITLES = {
     "top1": "top-1",
     "micro_ap": "micro-AP",
     "recall_at_p90": "R@P90",
+    "sources_listed": "sources listed",
+    "wrongly_matched": "wrongly matched",
     "agreement_at_10": "agreement@10",
 }
 QUERY_MODELS = {"asymmetric": "student"}  # where a setting's cost stands under another name
@@ -93,12 +95,12 @@ def query_cost(metrics: Metrics, setting: str) -> Cost | None:
 
 def run_table(metrics: Metrics) -> Table:
     retrieval, data = metrics["retrieval"], metrics["data"]
-    names = [name for name in METRIC_TITLES if name in next(iter(retrieval.values()))]
+    names = [name for name in METRIC_TITLES if any(name in scores for scores in retrieval.values())]
     rows = []
     for setting, scores in retrieval.items():
         cost = query_cost(metrics, setting)
         costs = [f"{cost['size']}", f"{cost['gflops']:.2f}", f"{cost['latency_ms']:.1f}"] if cost else [""] * 3
-        rows.append([setting, *(percent(scores[name]) for name in names), *costs])
+        rows.append([setting, *(percent(scores.get(name)) for name in names), *costs])
     counts = {
         "queries_without_positive": "queries have no positive and are left out",
         "unreadable": "unreadable images are left out",
@@ -108,6 +110,8 @@ def run_table(metrics: Metrics) -> Table:
         "test_images_trained_on": "scored images were trained on, so the scores are too good",
     }
     notes = [f"Scores in %, on {data['test_images']} {metrics['scored_on']} images."]
+    if "verified" in retrieval:
+        notes.append("Verified is what `search` answers; the other rows rank by the whole image's embedding alone.")
     notes += [f"{data[key]} {text}." for key, text in counts.items() if data.get(key)]
     for name, phase in metrics.get("phases", {}).items():
         if phase.get("out_of_time"):

@@ -25,6 +25,8 @@ CREATE TABLE IF NOT EXISTS entries (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB UNIQUE, stamp TEXT, digest TEXT, imported INTEGER);
 CREATE TABLE IF NOT EXISTS vectors (id INTEGER PRIMARY KEY, vector BLOB);
 CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE IF NOT EXISTS features (digest TEXT PRIMARY KEY, features BLOB);
+CREATE INDEX IF NOT EXISTS by_digest ON entries (digest) WHERE digest IS NOT NULL;
 """
 
 
@@ -119,22 +121,52 @@ class Store:
         rows = ((os.fsencode(path), *rest, number) for number, (path, *rest) in entries.items())
         self._db.executemany("UPDATE entries SET path = ?, stamp = ?, digest = ?, imported = ? WHERE id = ?", rows)
 
-    def paths(self, ids: np.ndarray | list[int]) -> list[str]:
-        paths = self._look_up("entries", "path", ids)
-        if not all(path and b"\0" not in path for path in paths):
+    def files(self, ids: list[int]) -> list[tuple[str, str | None]]:
+        """Paths and digests."""
+        rows = self._look_up("entries", "path, digest", ids)
+        if not all(path and b"\0" not in path for path, _ in rows):
             raise self.damaged()
-        return [os.fsdecode(path) for path in paths]
+        return [(os.fsdecode(path), digest) for path, digest in rows]
 
     def vectors(self, ids: np.ndarray | list[int]) -> np.ndarray:
-        return self._matrix(self._look_up("vectors", "vector", ids))
+        return self._matrix(vector for (vector,) in self._look_up("vectors", "vector", ids))
 
-    def _look_up(self, table: str, column: str, ids: np.ndarray | list[int]) -> list[bytes]:
+    def _look_up(self, table: str, columns: str, ids: np.ndarray | list[int]) -> list[Any]:
         # CROSS JOIN keeps the order of the ids.
-        query = f"SELECT {table}.{column} FROM json_each(?) AS wanted CROSS JOIN {table} ON {table}.id = wanted.value"
+        wanted = "(SELECT value FROM json_each(?)) AS wanted"
+        query = f"SELECT {columns} FROM {wanted} CROSS JOIN {table} ON {table}.id = wanted.value"
         rows = self._db.execute(query, (json.dumps(np.asarray(ids).tolist()),)).fetchall()
         if len(rows) != len(ids):
             raise self.damaged()
-        return [value for (value,) in rows]
+        return rows
+
+    def paths_with(self, digest: str) -> list[str]:
+        return [
+            os.fsdecode(path) for (path,) in self._db.execute("SELECT path FROM entries WHERE digest = ?", (digest,))
+        ]
+
+    def features(self, digest: str) -> bytes | None:
+        """An index that an earlier release wrote has no table for them."""
+        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'features'").fetchone():
+            return None
+        row = self._db.execute("SELECT features FROM features WHERE digest = ?", (digest,)).fetchone()
+        return row and row[0]
+
+    def add_features(self, features: Iterable[tuple[str, bytes]]) -> None:
+        self._db.executemany("REPLACE INTO features VALUES (?, ?)", features)
+
+    def lacking_features(self) -> list[tuple[str, str]]:
+        """A path and the digest, once for identical files."""
+        lacking = "digest IS NOT NULL AND NOT EXISTS (SELECT 1 FROM features WHERE digest = entries.digest)"
+        rows = self._db.execute(f"SELECT path, digest FROM entries WHERE {lacking} GROUP BY digest")
+        return [(os.fsdecode(path), digest) for path, digest in rows]
+
+    def drop_unused_features(self) -> None:
+        self._db.execute("DELETE FROM features WHERE NOT EXISTS (SELECT 1 FROM entries WHERE digest = features.digest)")
+
+    def ids_after(self, last: int, count: int) -> list[int]:
+        rows = self._db.execute("SELECT id FROM entries WHERE id > ? ORDER BY id LIMIT ?", (last, count))
+        return [number for (number,) in rows]
 
     def ids(self) -> np.ndarray:
         return np.array([number for (number,) in self._db.execute("SELECT id FROM entries ORDER BY id")], np.int64)

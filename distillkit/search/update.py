@@ -22,6 +22,7 @@ from distillkit.results import IndexChanges
 from distillkit.search import layout
 from distillkit.search.changes import Changes
 from distillkit.search.embeddings import embed_files
+from distillkit.search.features import update_features
 from distillkit.search.layout import INDEX_FORMAT, MARKER, Description
 from distillkit.search.store import CHUNK, Entry, Store
 
@@ -96,6 +97,9 @@ def index(
             published, structures = description, [current]
         finally:
             _tidy(ledger, published, structures, was_empty)
+        if loaded.detects_copies:
+            with closing(Store(folder, description)) as store:
+                update_features(store)
     return {
         "entries": entries,
         "added": len(added) - len(replaced),

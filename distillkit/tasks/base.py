@@ -52,6 +52,7 @@ class Task(ABC):
     per_class = 1  # images of each class in a batch, where a loss needs labels
     whole_images = False  # models see the whole image, squashed
     asymmetric = True  # a student is meant to search its teacher's gallery
+    verifies = False  # its models are copy detectors, whose matches are verified
 
     # Splitting
 
@@ -105,7 +106,7 @@ class Task(ABC):
 
     # Scoring
 
-    def with_queries(self, holdout: Holdout, seed: int, cache: Path | None, workers: int | None) -> Holdout:
+    def with_queries(self, holdout: Holdout, data: Data, cache: Path | None, workers: int | None) -> Holdout:
         return holdout
 
     def answerable(self, holdout: Holdout, unreadable: Container[str]) -> list[int]:
@@ -120,8 +121,8 @@ class Task(ABC):
         """How well each query did; NaN where that cannot be said."""
 
     def right_matches(self, embedded: Embedded, row: int) -> set[int]:
-        label = embedded.query_items[row].label
-        return {place for place, item in enumerate(embedded.gallery_items) if item.label == label}
+        labels = embedded.query_items[row].labels
+        return {place for place, item in enumerate(embedded.gallery_items) if item.label in labels}
 
     # Showing
 

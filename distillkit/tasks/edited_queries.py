@@ -1,13 +1,19 @@
 """Seeded edited queries, for copy data that is only a folder of originals."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image, ImageOps
+
 from distillkit import __version__
 from distillkit.console import progress
+from distillkit.data.decoded import load_item
 from distillkit.data.items import Holdout, Item
 from distillkit.files import digest, file_digest, replacing, seed_from
 from distillkit.models.spec import Preprocessing
+from distillkit.tasks.query_layouts import GRIDS, LAYOUTS
 from distillkit.threads import map_ahead
 from distillkit.views.plan import ViewPlan
 from distillkit.views.render import as_picture, load_source, render
@@ -25,39 +31,69 @@ EDITS: dict[str, Any] = {
 }
 WHOLE_IMAGE = Preprocessing(size=320, crop_fraction=None, mean=(0, 0, 0), std=(1, 1, 1))
 WITHOUT_SOURCE = 0.2
-QUERIES = 1000  # few originals give several queries each
+MOST_EACH = 4  # few originals give several queries each
+LAYOUT_EVERY = 3  # the other queries are edits
+LAYOUT_SOURCE_SIZE = 480
 
 
-def with_edited_queries(holdout: Holdout, split_seed: int, folder: Path, workers: int | None = None) -> Holdout:
-    """A fifth of the originals leave the gallery. Their edits have no source, and they are the paste backgrounds."""
+def with_edited_queries(
+    holdout: Holdout, split_seed: int, count: int, folder: Path, workers: int | None = None
+) -> Holdout:
+    """A fifth of the originals leave the gallery. Their queries have no source, and they are the backgrounds."""
     originals = sorted(holdout.gallery, key=lambda item: digest(split_seed, item.digest))
     absent = originals[: max(1, round(WITHOUT_SOURCE * len(originals)))]
-    plan, queries = ViewPlan(EDITS, min(4, -(-QUERIES // len(originals)))), []
-
-    def edit(number: int) -> list[Item]:
-        original, backdrop = originals[number], absent[(number + 1) % len(absent)]
-        return _edit(original, backdrop, number >= len(absent), plan, seed_from(split_seed, original.digest), folder)
-
-    with progress("editing queries", len(originals)) as advance:
-        for edited in map_ahead(edit, range(len(originals)), workers):
-            queries += edited
+    maker = _QueryMaker(originals, absent, split_seed, folder)
+    count = min(count, MOST_EACH * len(originals))
+    queries = []
+    with progress("editing queries", count) as advance:
+        for query in map_ahead(lambda number: maker.make(number, count), range(count), workers):
+            queries.append(query)
             advance()
     return Holdout(queries, originals[len(absent) :])
 
 
-def _edit(original: Item, backdrop: Item, has_source: bool, plan: ViewPlan, seed: int, folder: Path) -> list[Item]:
-    views = plan.draw(seed, [original, backdrop])
-    key = digest(seed, backdrop.digest, EDITS, plan.count, __version__)
-    paths = [folder / f"{key}-{view}.jpg" for view in range(plan.count)]
-    if not all(path.exists() for path in paths):
-        pasted = views["some_of.paste"]["on"][0].any()
-        shown = [original, backdrop] if pasted else [original]
-        sources = {row: load_source(item, WHOLE_IMAGE.size // 2) for row, item in enumerate(shown)}
-        for path, pixels in zip(paths, render(plan, views, sources, range(1), len(shown), WHOLE_IMAGE)[0]):
+class _QueryMaker:
+    def __init__(self, originals: list[Item], absent: list[Item], split_seed: int, folder: Path) -> None:
+        self.originals, self.absent, self.split_seed, self.folder = originals, absent, split_seed, folder
+        self.plan, self.absent_labels = ViewPlan(EDITS, 1), {item.label for item in absent}
+
+    def make(self, number: int, count: int) -> Item:
+        place = number * len(self.originals) // count
+        original, backdrop = self.originals[place], self.absent[(place + 1) % len(self.absent)]
+        seed = seed_from(self.split_seed, original.digest, number)
+        if number % LAYOUT_EVERY == LAYOUT_EVERY - 1:
+            return self._laid_out(list(LAYOUTS)[number // LAYOUT_EVERY % len(LAYOUTS)], place, backdrop, seed)
+        views = self.plan.draw(seed, [original, backdrop])
+        edits = tuple(name.removeprefix("some_of.") for name in views if views[name]["on"][0, 0])
+        shown = [original, backdrop] if "paste" in edits else [original]
+
+        def draw() -> Image.Image:
+            sources = {row: load_source(item, WHOLE_IMAGE.size // 2) for row, item in enumerate(shown)}
+            return as_picture(
+                render(self.plan, views, sources, range(1), len(shown), WHOLE_IMAGE)[0, 0], original.aspect
+            )
+
+        return self._saved(draw, shown, edits, seed)
+
+    def _laid_out(self, name: str, place: int, backdrop: Item, seed: int) -> Item:
+        rng, shown = np.random.default_rng(seed), [self.originals[place]]
+        if name == "collage":
+            cells = rng.choice(list(GRIDS))
+            shown = [self.originals[(place + step) % len(self.originals)] for step in range(cells)]
+        elif name == "inset":
+            shown.append(backdrop)
+
+        def draw() -> Image.Image:
+            pictures = (load_item(item, LAYOUT_SOURCE_SIZE) for item in shown)
+            return LAYOUTS[name](rng, [ImageOps.contain(one, (LAYOUT_SOURCE_SIZE,) * 2) for one in pictures])
+
+        return self._saved(draw, shown, (name,), seed)
+
+    def _saved(self, draw: Callable[[], Image.Image], shown: list[Item], edits: tuple[str, ...], seed: int) -> Item:
+        path = self.folder / f"{digest(seed, [item.digest for item in shown], edits, EDITS, __version__)}.jpg"
+        if not path.exists():
             with replacing(path, durable=False, private=True) as scratch:
-                as_picture(pixels, original.aspect).save(scratch, "JPEG", quality=95)
-    source, queries = original.label if has_source else None, []
-    for view, path in enumerate(paths):
-        edits = tuple(name.removeprefix("some_of.") for name in views if views[name]["on"][0, view])
-        queries.append(Item(str(path), source, "test", "query", edits, file_digest(path), original.aspect))
-    return queries
+                draw().save(scratch, "JPEG", quality=95)
+        query = Item(str(path), None, "test", "query", edits, file_digest(path))
+        query.set_labels(item.label for item in shown if item.label and item.label not in self.absent_labels)
+        return query

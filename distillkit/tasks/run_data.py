@@ -49,6 +49,4 @@ class RunData:
 
     def _scorer(self, holdout: Holdout) -> Scorer:
         cache, workers = self.compute.cache.root, self.compute.runtime.workers
-        return Scorer(
-            self.task, self.task.with_queries(holdout, self.settings.split_seed, cache, workers), self.embedder
-        )
+        return Scorer(self.task, self.task.with_queries(holdout, self.settings, cache, workers), self.embedder)

@@ -16,13 +16,17 @@ from distillkit.models.postprocessing import POSTPROCESSORS, USUAL_IMAGES, PostP
 from distillkit.models.saved import restore_layer
 from distillkit.models.spec import PartSpec
 from distillkit.models.torch_model import frozen_copy
-from distillkit.recipe.schema import Options, Recipe
+from distillkit.recipe.schema import Options, Phase, Recipe, ViewSettings
+from distillkit.tasks.edited_queries import EDITS
 from distillkit.tasks.run_data import RunData
 from distillkit.training.batches import Batches, plan_for
 from distillkit.training.features import readable_rows
 
 VIEWS, IMAGES_AT_ONCE = 4, 8
 KEY = "student.postprocess"
+# A copy detector that does not train is still shown edits, so that whitening can play them down.
+WITHOUT_TRAINING = Phase(learn=["student"], losses={"classify": {}}, views=ViewSettings(steps=EDITS), steps=1)
+MOST_VIEWED_UNTRAINED = 256
 
 
 def fit_postprocessors(
@@ -36,7 +40,10 @@ def fit_postprocessors(
     entries = recipe.student.postprocessors if recipe.student else {}
     built = POSTPROCESSORS.build_all(entries, KEY)
     batches = None
-    if entries and (phases := list(recipe.phases.values())):
+    phases = list(recipe.phases.values())
+    if not phases and data.task.verifies:
+        phases, most_viewed = [WITHOUT_TRAINING], min(most_viewed or MOST_VIEWED_UNTRAINED, len(data.splits.train))
+    if entries and phases:
         plan, size = plan_for(phases[-1].views, everyone), students[0].spec.preprocessing.view_size
         batches = Batches(phases[-1], plan, data, seed_from(recipe.seed, "whitening"), False, size)
     inherited = [len(student.postprocess) for student in students]

@@ -12,6 +12,7 @@ from distillkit.files import seed_from
 from distillkit.models.build import build_encoder, copy_of_teacher
 from distillkit.models.encoder import Encoder
 from distillkit.models.migration import with_zoom
+from distillkit.models.postprocessing import background_of
 from distillkit.recipe.schema import Recipe
 from distillkit.tasks.run_data import RunData
 from distillkit.training.features import can_inherit_projection, inherit_projection, start_projection
@@ -75,6 +76,8 @@ class RunModels:
             start_projection(network, self.data, aligned_to, by_class)
         if not network.spec.space:
             give_own_space(network)
+        if self.data.task.verifies or network.spec.detects_copies is None:
+            network.describe(detects_copies=self.data.task.verifies or background_of(network.postprocess) is not None)
         self.started[role] = network
 
     def frozen_fingerprints(self, learners: Collection[str]) -> dict[str, str]:
@@ -86,6 +89,7 @@ class RunModels:
         for network in (self.started[role] for role in learners):
             drop_stale_layers(network)
             give_own_space(network)
+            network.describe(detects_copies=self.data.task.verifies)
             network.trained_on = torch.cat([network.trained_on, trained_on]).unique()
         if not aligns:
             return {}
@@ -102,7 +106,12 @@ class RunModels:
         student, teacher = self.started["student"], self.started.get("teacher")
         self.started["untrained"] = untrained = self.started["untrained"].framed_like(student)
         unproven = teacher and student.spec.space != teacher.spec.space
-        if fit_postprocessors([student, untrained], self.started.values(), self.recipe, self.data):
+        has_learnt = any("student" in phase.learn for phase in self.recipe.phases.values())
+        fitted = [student, untrained] if has_learnt else [student]
+        has_left = fit_postprocessors(fitted, self.started.values(), self.recipe, self.data)
+        if not has_learnt:
+            self.started["untrained"] = untrained = student.clone()
+        if has_left:
             give_own_space(student)
             give_own_space(untrained)
         elif unproven and teacher and (self.data.val or self.data.test).lands_in_space(student, teacher):

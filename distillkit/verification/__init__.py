@@ -1,0 +1,1 @@
+"""Proving that one image holds a copy of another. Nothing here imports torch."""

@@ -1,0 +1,20 @@
+"""Where two aligned images differ, for people to look at."""
+
+import cv2
+import numpy as np
+
+from distillkit.verification.tiles import gradients
+
+WINDOW, NOISE, DIFFERENT = 3, 12, 0.4
+
+
+def differences(first: np.ndarray, second: np.ndarray, pixel: float) -> np.ndarray:
+    """A mask for two RGB images. `pixel` is how many times the coarser one was enlarged."""
+    fields = [gradients(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), 1.5 * max(1, pixel)) for image in (first, second)]
+    contrasts = [np.median(np.linalg.norm(field, axis=-1)) + 0.5 for field in fields]
+    ours, theirs = (field * np.sqrt(contrasts[0] * contrasts[1]) / own for field, own in zip(fields, contrasts))
+
+    def nearby(values: np.ndarray) -> np.ndarray:
+        return cv2.GaussianBlur(values.sum(-1), (0, 0), WINDOW)
+
+    return nearby((ours - theirs) ** 2) > DIFFERENT * (nearby(ours**2 + theirs**2) + NOISE)

@@ -1,0 +1,43 @@
+"""How two images of one collection are related: as versions of one picture, or with one shown within the other."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from distillkit.verification.pairs import verify
+from distillkit.verification.picture import Picture, cells_in
+from distillkit.verification.references import Candidate, References
+from distillkit.verification.regions import seams
+
+MOST, NEARLY_ALL = 0.6, 0.9  # of an image's content
+CLEAR_SEAM = 2.5
+
+
+class Link(NamedTuple):
+    first: str
+    second: str
+    score: float
+    crop: str | None = None  # the one that lacks a part of the other
+    holder: str | None = None  # the one that frames the other, among other things
+
+
+def link_between(first: Candidate, second: Candidate, references: References) -> Link | None:
+    @cache
+    def pictures() -> tuple[Picture, Picture]:
+        return references.picture(first), references.picture(second)
+
+    proof = verify(references.features(first), references.features(second), pictures)
+    if not proof.holds:
+        return None
+    link, keys = Link(first.key, second.key, proof.score), (first.key, second.key)
+    regions, into = (proof.region, proof.region_in_reference), (proof.matrix, np.linalg.inv(proof.matrix))
+    shared = [picture.content_share(cells_in(region)) for picture, region in zip(pictures(), regions)]
+    larger = int(np.argmin(shared))  # it has the most besides
+    if shared[larger] >= NEARLY_ALL:
+        return link
+    if shared[larger] < MOST and shared[1 - larger] < NEARLY_ALL:
+        return None
+    if not (seams(pictures()[larger], into[larger]) > CLEAR_SEAM).any():
+        return link._replace(crop=keys[1 - larger])
+    return link._replace(holder=keys[larger])

@@ -1,0 +1,20 @@
+"""Verifying one pair of images. Features come first, so that most originals are never read."""
+
+from collections.abc import Callable
+
+from distillkit.verification.features import Features
+from distillkit.verification.geometry import locate, locate_whole
+from distillkit.verification.picture import Picture
+from distillkit.verification.proof import Proof, prove, prove_plain
+
+
+def verify(ours: Features, theirs: Features, pictures: Callable[[], tuple[Picture, Picture]]) -> Proof:
+    """`pictures` reads the query and the reference."""
+    matrix, whole = locate(ours, theirs), locate_whole(ours, theirs)
+    if matrix is None and whole is None:
+        return Proof()
+    query, reference = pictures()
+    proofs = [Proof() if matrix is None else prove(query, reference, matrix)]
+    if whole is not None and not proofs[0].holds:
+        proofs += [prove(query, reference, whole), prove_plain(query, reference)]
+    return max(proofs, key=lambda proof: proof.score)
