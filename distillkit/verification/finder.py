@@ -23,8 +23,11 @@ from distillkit.verification.references import Candidate, References
 SHORTLIST, REGION_SHORTLIST = 64, 16
 # How many candidates may fail in a row before a shortlist is left.
 PATIENCE, REGION_PATIENCE, PATIENCE_AFTER_MATCH = 4, 3, 2
+CLEAR_MATCH = 0.75  # a lower score may be a second shot, with the source further down the list
 REGIONS_AT_ONCE = 4
 MIN_UNEXPLAINED = 0.03
+OPEN, OPEN_AFTER_MATCH = 0.3, 0.6  # the share of a region that must be unexplained content
+MARGIN = 0.05
 SMALL_REGION = 0.15  # of the query's area
 TURNS = (Image.Transpose.FLIP_LEFT_RIGHT, *(Image.Transpose[f"ROTATE_{degrees}"] for degrees in (90, 180, 270)))
 
@@ -68,22 +71,44 @@ class _Search:
         self.findings.nearest = next(iter(shortlist), None)
         self._walk(shortlist, PATIENCE)
         if self.unexplained.mean() >= MIN_UNEXPLAINED:
-            self._search_boxes(regions.rectangles(self.query), 0.4)
-        if self.unexplained.mean() >= MIN_UNEXPLAINED:
-            self._search_boxes(regions.windows(self.query), 0.8 if self.findings.matches() else 0.4)
-        if not self.findings.matches():  # a small crop is far from its source in the embedding
-            self._walk(shortlist, SHORTLIST)
+            self._search_regions()
         if not self.findings.matches():
-            for turned in self._shortlists([self.query.image.transpose(turn) for turn in TURNS], REGION_SHORTLIST):
-                self._walk(turned, REGION_PATIENCE)
+            self._search_deeper(shortlist)
         return self.findings
+
+    def _search_regions(self) -> None:
+        clear, faint = regions.rectangles(self.query)
+        self._search_boxes(clear)
+        self._search_boxes(regions.patches(self.unexplained))
+        for boxes in (faint, regions.windows(self.query)):
+            if self._may_hold_more():
+                self._search_boxes(boxes)
+
+    def _may_hold_more(self) -> bool:
+        """What surrounds a single picture is its background, but one cell of a collage promises others."""
+        matches = self.findings.matches()
+        if len({candidate.content for candidate, _ in matches}) != 1:
+            return True
+        region = matches[0][1].region
+        return bool((region.min(0) < MARGIN).sum() + (region.max(0) > 1 - MARGIN).sum() >= 2)
+
+    def _search_deeper(self, shortlist: list[Candidate]) -> None:
+        """Small crops, and images on their side, lie far from their sources in the embedding."""
+        image = self.query.image
+        views = [regions.zoomed_out(image, self.model.spec.preprocessing.size), *map(image.transpose, TURNS)]
+        zoomed, *turned = self._shortlists(views, SHORTLIST)
+        for candidates in turned:
+            self._walk(candidates, REGION_PATIENCE)
+        if not self.findings.matches():
+            self._walk([candidate for pair in zip(shortlist, zoomed) for candidate in pair], 2 * SHORTLIST)
 
     def _shortlists(self, images: Sequence[Image.Image], length: int) -> list[list[Candidate]]:
         return self.references.nearest(self.model.embed_decoded(images), length)
 
-    def _search_boxes(self, boxes: Iterable[np.ndarray], least_unexplained: float) -> None:
+    def _search_boxes(self, boxes: Iterable[np.ndarray]) -> None:
         def is_open(box: np.ndarray) -> bool:
-            return self.unexplained[cells_in(regions.corners_of(box))].mean() >= least_unexplained
+            least = OPEN_AFTER_MATCH if self.findings.matches() else OPEN
+            return bool(self.unexplained[cells_in(regions.corners_of(box))].mean() >= least)
 
         waiting = (box for box in boxes if regions.overlap(box, self.tried_boxes).max() < 0.8 and is_open(box))
         while batch := list(islice(waiting, REGIONS_AT_ONCE)):
@@ -112,8 +137,11 @@ class _Search:
                 self._record(candidate, self.by_content[candidate.content])
             elif candidate not in self.findings.unreadable:
                 self._compare(candidate, self.features)
-            if self.findings.proofs.get(candidate, Proof()).holds:
-                patience, failed = PATIENCE_AFTER_MATCH, set()
+            proof = self.findings.proofs.get(candidate, Proof())
+            if proof.score >= CLEAR_MATCH:
+                patience = PATIENCE_AFTER_MATCH
+            if proof.holds:
+                failed.clear()
             else:
                 failed.add(candidate.content)
             if len(failed) >= patience:
@@ -126,9 +154,10 @@ class _Search:
             self._record(candidate, verify(features, theirs, lambda: (self.query, self.references.picture(candidate))))
 
     def _record(self, candidate: Candidate, proof: Proof) -> None:
-        is_new_match = proof.holds and self.by_content.get(candidate.content) is not proof
-        self.findings.proofs[candidate] = self.by_content[candidate.content] = proof
-        if is_new_match:
+        known = self.by_content.get(candidate.content)
+        best = known if known and known.score >= proof.score else proof
+        self.findings.proofs[candidate] = self.by_content[candidate.content] = best
+        if best.holds and best is not known:
             self.unexplained &= ~proof.explained
             for twin in self.references.with_digest(candidate.digest) if candidate.digest else ():
                 self.findings.proofs[twin] = proof

@@ -9,7 +9,7 @@ from distillkit.verification.tiles import Tiles, gradients, tile_means
 
 SIDE = 480  # words must be told apart
 PAPER_LEVELS, PAPER_SHARE, INK_LEVELS = 8, 0.3, 64
-INK_SHARES, MOST_REPLACED = (0.5, 0.75), (0.4, 0.1)  # the more ink, the less may be replaced
+INK_SHARES, MOST_REPLACED = (0.5, 0.8), (0.45, 0.1)  # the more ink, the less may be replaced
 EDGE_LEVELS, HAS_EDGES, SAME_DIRECTION, KEPT = 6, 0.08, 0.85, 0.72
 ADDED_WEIGHT = 0.2
 
@@ -39,13 +39,12 @@ def _replaced_share(query: Picture, reference: Picture, matrix: np.ndarray) -> f
     ours, theirs = (gradients(image, 1) for image in (alignment.query, alignment.reference))
     lengths = [cv2.magnitude(*cv2.split(field)) for field in (ours, theirs)]
     product = ours * theirs
-    is_parallel = product[..., 0] + product[..., 1] > SAME_DIRECTION * lengths[0] * lengths[1] + 1
+    is_parallel = product[..., 0] + product[..., 1] > SAME_DIRECTION * lengths[0] * lengths[1] + 0.25
     edges = [length**2 / (length**2 + EDGE_LEVELS**2) for length in lengths]
     amounts = [tile_means(edge) for edge in edges]
-    has_edges = [(amount > HAS_EDGES) & alignment.tiles_in_query() for amount in amounts]
-    lost = [
-        has & (tile_means(edge * is_parallel) < KEPT * amount) for has, edge, amount in zip(has_edges, edges, amounts)
-    ]
-    weights = np.where(has_edges[0] & has_edges[1], 1, ADDED_WEIGHT * (has_edges[0] | has_edges[1]))
-    differs = (lost[0] & lost[1]) | (has_edges[0] != has_edges[1]) & (lost[0] | lost[1])
-    return float(np.average(differs, weights=weights + 1e-9))
+    lost = [tile_means(edge * is_parallel) < KEPT * amount for edge, amount in zip(edges, amounts)]
+    has_edges = (np.maximum(*amounts) > HAS_EDGES) & alignment.tiles_in_query()
+    is_added = np.minimum(*amounts) < np.maximum(*amounts) / 10  # one image is blank here
+    differs = np.where(is_added, lost[0] | lost[1], lost[0] & lost[1])
+    weights = has_edges * np.where(is_added, ADDED_WEIGHT, 1)
+    return float((differs * weights).sum() / (weights.sum() + 1))

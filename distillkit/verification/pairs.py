@@ -7,6 +7,8 @@ from distillkit.verification.geometry import locate, locate_whole
 from distillkit.verification.picture import Picture
 from distillkit.verification.proof import Proof, prove, prove_plain
 
+DOUBTFUL = 0.25
+
 
 def verify(ours: Features, theirs: Features, pictures: Callable[[], tuple[Picture, Picture]]) -> Proof:
     """`pictures` reads the query and the reference."""
@@ -15,6 +17,8 @@ def verify(ours: Features, theirs: Features, pictures: Callable[[], tuple[Pictur
         return Proof()
     query, reference = pictures()
     proofs = [Proof() if matrix is None else prove(query, reference, matrix)]
-    if whole is not None and not proofs[0].holds:
+    if DOUBTFUL < proofs[0].score and not proofs[0].holds:  # few features give a start that one pass cannot mend
+        proofs.append(prove(query, reference, proofs[0].matrix))
+    if whole is not None and not proofs[-1].holds:
         proofs += [prove(query, reference, whole), prove_plain(query, reference)]
     return max(proofs, key=lambda proof: proof.score)

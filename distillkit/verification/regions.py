@@ -4,13 +4,16 @@ from itertools import product
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from distillkit.verification.picture import CORNERS, Picture, moved
 
 SIDE, LINES, STEP_LEVELS = 288, 14, 8
-MIN_OUTLINE, MIN_SIDE, MAX_ASPECT, MOST_RECTANGLES = 0.6, 0.1, 3, 16
+MIN_OUTLINE, CLEAR_OUTLINE = 0.6, 0.85  # shares of a box's sides
+MIN_SIDE, MAX_ASPECT = 0.1, 3
+MOST_RECTANGLES, MOST_FAINT = 24, 6
 WINDOWS = 1, 0.55  # of the shorter side
-MOST_ALONG = 8
+MOST_ALONG, SOLID_CELLS = 8, 8
 SEAM_REACH, SEAM_SAMPLES = 0.06, (64, 25)
 
 
@@ -28,8 +31,8 @@ def overlap(box: np.ndarray, others: np.ndarray) -> np.ndarray:
     return shared / (area_of(box) + area_of(others) - shared)
 
 
-def rectangles(picture: Picture) -> list[np.ndarray]:
-    """Upright boxes with a straight edge along each side, as in screenshots and collages. The clearest first."""
+def rectangles(picture: Picture) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Upright boxes with a straight edge along each side, as in a collage: the clear ones, and the faint ones."""
     width, height = (max(8, round(length * SIDE / picture.side)) for length in picture.grey.shape[::-1])
     pixels = cv2.resize(np.asarray(picture.image), (width, height), interpolation=cv2.INTER_AREA)
     columns, down = _lines(pixels)
@@ -44,12 +47,15 @@ def rectangles(picture: Picture) -> list[np.ndarray]:
     fits = (outline > MIN_OUTLINE) & (shorter > MIN_SIDE * SIDE) & (longer < MAX_ASPECT * shorter)
     boxes = np.stack([x0, y0, x1, y1], -1)[fits] / (width, height, width, height)
     # A collage's cells come before the boxes that several of them make.
-    boxes = boxes[np.argsort(0.2 * np.sqrt(area_of(boxes)) - outline[fits], kind="stable")]
-    found: list[np.ndarray] = []
-    while len(boxes) and len(found) < MOST_RECTANGLES:
-        found.append(boxes[0])
-        boxes = boxes[overlap(boxes[0], boxes) < 0.7]
-    return found
+    order = np.argsort(0.2 * np.sqrt(area_of(boxes)) - outline[fits], kind="stable")
+    boxes, outlines = boxes[order], outline[fits][order]
+    clear: list[np.ndarray] = []
+    faint: list[np.ndarray] = []
+    while len(boxes) and len(clear) + len(faint) < MOST_RECTANGLES:
+        (clear if outlines[0] > CLEAR_OUTLINE else faint).append(boxes[0])
+        is_other = overlap(boxes[0], boxes) < 0.7
+        boxes, outlines = boxes[is_other], outlines[is_other]
+    return clear, faint[:MOST_FAINT]
 
 
 def _lines(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,6 +87,19 @@ def windows(picture: Picture) -> list[np.ndarray]:
         starts = [np.linspace(0, 1 - length, count) for length, count in zip(extent, counts)]
         boxes += [np.array([*start, *(start + extent)]) for start in product(*starts)]
     return boxes
+
+
+def patches(cells: np.ndarray) -> list[np.ndarray]:
+    """The boxes of a mask's solid parts. Lines of text are not solid."""
+    solid = cv2.morphologyEx(cells.astype(np.uint8), cv2.MORPH_OPEN, np.ones((SOLID_CELLS, SOLID_CELLS), np.uint8))
+    parts = cv2.connectedComponentsWithStats(solid, connectivity=4)[2][1:]
+    return [np.array([left, top, left + width, top + height]) / len(cells) for left, top, width, height, _ in parts]
+
+
+def zoomed_out(image: Image.Image, size: int) -> Image.Image:
+    """At half its scale, amid its mirror images. A small crop then shows its source's textures at their own size."""
+    half = np.asarray(image.resize((size // 2, size // 2)))
+    return Image.fromarray(np.pad(half, ((size // 4,) * 2, (size // 4,) * 2, (0, 0)), "symmetric"))
 
 
 def seams(picture: Picture, matrix: np.ndarray) -> np.ndarray:
