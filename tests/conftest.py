@@ -45,7 +45,8 @@ def recipe(tmp_path_factory, photos):
 
 @pytest.fixture(scope="session")
 def copies_recipe(tmp_path_factory, originals):
-    return write_yaml(tmp_path_factory.mktemp("recipes") / "copies.yaml", COPIES | {"data": {"root": str(originals)}})
+    data = COPIES["data"] | {"root": str(originals)}
+    return write_yaml(tmp_path_factory.mktemp("recipes") / "copies.yaml", COPIES | {"data": data})
 
 
 @pytest.fixture(scope="session")

@@ -45,6 +45,7 @@ AML = {
 }
 COPIES = {
     "extends": "copies/small",
+    "data": {"generated_queries": 24},
     "teacher": TINY | {"size": 32},
     "student": TINY | {"size": 32},
     "phases": {
@@ -68,6 +69,10 @@ def picture(scene, shot=0, size=(72, 64)):
     )
     tint = np.random.default_rng([scene, 99]).uniform(0.3, 1, 3)
     return Image.fromarray((255 * colours * tint).astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def photo(name):
+    return Image.open(ROOT / f"distillkit/data/demo_photos/{name}.webp").convert("RGB")
 
 
 def save(image, path):

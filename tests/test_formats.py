@@ -3,14 +3,21 @@
 import json
 import shutil
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import picture, read_log, snapshot
 
-from distillkit import DistillkitError, Index, compare, evaluate, index, load_model, run
+from distillkit import DistillkitError, Index, compare, evaluate, index, load_image, load_model, run
+from distillkit.files import file_digest
 from distillkit.models.saved import load_encoder
+from distillkit.search.layout import read_description
+from distillkit.search.store import Store
+from distillkit.verification.features import Features
+from distillkit.verification.geometry import locate
+from distillkit.verification.picture import Picture, moved
 
 
 def unpack(name, folder):
@@ -31,6 +38,7 @@ def stored(tmp_path):
         (1, ("run/student", "student.onnx"), "photos/class0/0.png"),
         (2, ("model", "model.onnx"), "photo.png"),
         (5, ("model", "model.onnx"), "photo.png"),
+        (6, ("model", "model.onnx"), "photo.png"),
     ],
 )
 def test_models_give_the_embeddings_that_they_gave(tmp_path, version, models, photo):
@@ -128,6 +136,21 @@ def test_a_whitened_model_keeps_its_embeddings_background_and_fingerprint(tmp_pa
     np.testing.assert_allclose(model.embed(folder / "photos/class0/0.png")[0], expected["embedding"], atol=1e-4)
     assert model.background.tolist() == expected["background"]
     assert model.spec.space.endswith(load_encoder(folder / "start").fingerprint()[:12])
+
+
+def test_an_older_model_is_a_copy_detector_if_it_has_a_background(tmp_path):
+    assert load_model(unpack("release-0.2.0-zoom", tmp_path / "a") / "start").detects_copies
+    assert not load_model(unpack("format-5", tmp_path / "b") / "model.onnx").detects_copies
+    assert load_model(unpack("format-6", tmp_path / "c") / "model.onnx").detects_copies
+
+
+def test_an_index_keeps_its_features(tmp_path):
+    """They still decode, and still find their photo in a crop."""
+    folder = unpack("format-6", tmp_path)
+    with closing(Store(folder / "index", read_description(folder / "index"))) as store:
+        stored = Features.from_bytes(store.features(file_digest(folder / "photo.png")))
+    crop = Picture(load_image(folder / "photo.png").crop((0, 0, 96, 128)))
+    np.testing.assert_allclose(moved([[0.75, 1]], locate(Features.of(crop), stored)), [[1, 1]], atol=0.02)
 
 
 def test_plugins_keep_their_tensors_and_their_state(tmp_path):

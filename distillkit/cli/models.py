@@ -121,7 +121,7 @@ def calibrate(index: str, images: tuple[str, ...], rate: float, **settings: Any)
 
 @click.command()
 @click.argument("index")
-@click.option("--threshold", type=float, help="Link images whose embeddings score above this, without verification.")
+@click.option("--threshold", type=float, help="Link images whose embeddings score above this.")
 @options.verify
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list for each group.")
 @click.option("--html", metavar="FILE", type=Path, help="Also write a page that shows the groups.")

@@ -22,6 +22,6 @@ trust_code = click.option(
 )
 images = click.argument("images", nargs=-1, required=True)
 verify = click.option(
-    "--verify/--no-verify", default=None, help="List only proven copies.  [default: with a copy detector]"
+    "--verify/--no-verify", default=None, help="List only proven copies.  [default: yes with a copy detector]"
 )
 device = click.option("--device", default="auto", show_default=True, help="cpu, cuda or cuda:N.")

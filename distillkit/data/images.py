@@ -54,6 +54,8 @@ def load_image(source: ImageLike, at_least: int | None = None) -> Image.Image:
     if isinstance(source, Image.Image):
         with _reading(source):
             source.load()
+            if not source.width or not source.height:
+                raise _Refused("it has no pixels")
             return as_shown(source)
     source = as_source(source)
     with _reading(source.key), source.open() as file:
@@ -72,6 +74,11 @@ def load_with_digest(source: ImageSource, at_least: int) -> tuple[Image.Image, s
         image = _decode_or_salvage(file, at_least)
         file.seek(0)
         return image, stream_digest(file)
+
+
+def digest_of(source: ImageSource) -> str:
+    with _reading(source.key), source.open() as file:
+        return stream_digest(file)
 
 
 @contextmanager

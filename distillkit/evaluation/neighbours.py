@@ -63,6 +63,15 @@ def _nearest_in_torch(queries: np.ndarray, gallery: np.ndarray, k: int) -> np.nd
     return torch.cat([torch.cdist(part, rows).topk(k, largest=False).indices for part in parts]).numpy()
 
 
+def two_nearest_codes(queries: np.ndarray, gallery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rows of packed bits: the Hamming distances to the two nearest, and their rows."""
+    if not _openmp_clashes():
+        return import_faiss().knn_hamming(queries, gallery, 2)
+    distances = np.bitwise_count(queries.view(np.uint64)[:, None] ^ gallery.view(np.uint64)).sum(2)
+    rows = np.argsort(distances, 1, kind="stable")[:, :2]
+    return np.take_along_axis(distances, rows, 1), rows
+
+
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Row by row."""
     dot = partial(np.einsum, "...d,...d->...")

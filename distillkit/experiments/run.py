@@ -11,7 +11,7 @@ from distillkit.errors import DistillkitError
 from distillkit.experiments import folder as run_folder
 from distillkit.experiments.evaluate import load_networks
 from distillkit.experiments.folder import MARKER, METRICS, MODEL_FILES, MODELS, REPORT
-from distillkit.experiments.scoring import SCORING, Scoring
+from distillkit.experiments.scoring import Scoring
 from distillkit.experiments.setup import Setup, load_recipe, open_data
 from distillkit.files import PathLike
 from distillkit.ledger import Ledger, claim_folder
@@ -92,7 +92,7 @@ def run_setup(
             return _prepare(ledger, setup, overwrite), (folder / CHECKPOINT).exists()
 
         finished, resumes = world.on_main_process(claim)
-        if finished and finished.get("scoring") != SCORING:
+        if finished and finished.get("scoring") != data.task.scoring:
             if rescore:
                 networks = load_networks(folder, models.trusted, data.compute.device)
                 return _score_and_report(Scoring(networks, recipe, data), finished["phases"], ledger)

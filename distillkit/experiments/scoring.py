@@ -21,8 +21,6 @@ from distillkit.tasks.run_data import RunData
 from distillkit.tasks.verified import score_verified
 from distillkit.training.batches import plan_for
 
-SCORING = 3  # the version of the rules: 3 scores copy detectors with verification, also on generated layouts
-
 
 class Scoring:
     def __init__(self, networks: dict[str, Encoder], recipe: Recipe, data: RunData) -> None:
@@ -77,7 +75,7 @@ class Scoring:
             "cost": data.compute.world.on_main_process(lambda: {name: measure_cost(m) for name, m in costed.items()}),
             "data": data.splits.summary() | counts | {"test_images_trained_on": seen},
             "device": data.compute.device.type,
-            "scoring": SCORING,
+            "scoring": data.task.scoring,
         }
         if teacher and not data.task.has_labels:  # its ranking is then the truth, so only scores against it compare
             framing = digest(teacher.spec.preprocessing.rule)[:6]

@@ -25,7 +25,7 @@ class Suite(Strict):
     variants: dict[str, Options] = {}  # overrides; `base` names another recipe
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     seeds: PositiveInt = 3
-    setting: Literal["teacher", "naive", "asymmetric", "student", "untrained"] | None = None
+    setting: Literal["teacher", "naive", "asymmetric", "student", "untrained", "verified"] | None = None
 
 
 @dataclass

@@ -89,7 +89,8 @@ def _describe(row: RowResults, setting: str | None) -> dict[str, Any]:
     assert setting
     scores = {seed: run["retrieval"][setting][metric] for seed, run in row.metrics.items()}
     means = {name: _mean([run["retrieval"][name] for run in runs]) for name in shared}
-    costs: list[Any] = [query_cost(run, "student" if setting == "untrained" else setting) or {} for run in runs]
+    costed = {"untrained": "student", "verified": judged_setting(shared)}.get(setting, setting)
+    costs: list[Any] = [query_cost(run, costed) or {} for run in runs]
     phases = {
         name: fmean(r["phases"][name]["seconds"] + r["phases"][name]["cached_seconds"] for r in runs)
         for name in runs[0]["phases"]

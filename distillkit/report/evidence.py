@@ -21,9 +21,8 @@ from distillkit.report.matches import caveats, verdict
 from distillkit.report.page import picture_uri, render
 from distillkit.results import Duplicate, DuplicateGroup, Match, SearchResult
 from distillkit.threads import map_ahead
-from distillkit.verification.alignment import warped
 from distillkit.verification.differences import differences
-from distillkit.verification.picture import DECODE_SIZE, Picture
+from distillkit.verification.picture import DECODE_SIZE, Picture, warped
 
 SHOWN, SMALL = 360, 200
 MARK = (255, 0, 170)
@@ -154,7 +153,8 @@ def _side_by_side(query: Picture, source: Picture, match: Match) -> dict[str, st
     cv2.fillConvexPoly(inside, np.round((region - start) / extent * ours.size).astype(np.int32), 1)
     marked = np.array(ImageOps.grayscale(ours).point(lambda level: 96 + level * 5 // 8).convert("RGB"))
     coarser = min(query.side * np.sqrt(cv2.contourArea(region)), source.side * np.sqrt(cv2.contourArea(source_region)))
-    marked[differences(np.asarray(ours), theirs, SHOWN / max(coarser, 1)) & (inside > 0)] = MARK
+    first, second = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (np.asarray(ours), theirs))
+    marked[differences(first, second, pixel=1.5 * SHOWN / max(coarser, 1)) & (inside > 0)] = MARK
     theirs[inside == 0] = 244
     shown = {
         "the copy": ours,

@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,7 +45,8 @@ class Duplicates:
         self.groups = DisjointSet()
         self.links: list[Link] = []
         self.unreadable: dict[str, str] = {}
-        self._first_with: dict[str, str] = {}  # by digest
+        self._first_with: dict[str, Candidate] = {}  # by digest
+        self._checked: set[Candidate] = set()
         self._refused: set[tuple[str, str]] = set()
 
     def find(self) -> list[DuplicateGroup]:
@@ -78,10 +79,29 @@ class Duplicates:
 
     def _is_repeat(self, image: Candidate) -> bool:
         """Identical files need no proof, and one search serves them all."""
-        if not self.verify or (first := self._first_with.setdefault(image.content, image.key)) == image.key:
+        if not self.verify or (first := self._first_with.setdefault(image.content, image)) is image:
             return False
-        self._add(Link(first, image.key, 1))
+        if not self._is_intact(first):
+            self._first_with[image.content] = image
+            return False
+        if self._is_intact(image):
+            self._add(Link(first.key, image.key, 1))
         return True
+
+    def _is_intact(self, image: Candidate) -> bool:
+        """Else a file that was overwritten since it was indexed could be taken for a copy, and be deleted."""
+        if image not in self._checked:
+            self._checked.add(image)
+            with self._noting_unreadable():
+                self.images.check(image)
+        return image.key not in self.unreadable
+
+    @contextmanager
+    def _noting_unreadable(self) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableImage as error:
+            self.unreadable[error.path] = error.reason
 
     def _a_few_per_group(self, walks: list[_Walk]) -> list[_Walk]:
         seen, kept = Counter[str](), []
@@ -111,14 +131,20 @@ class Duplicates:
         image, links, refused = walk.image, list[Link](), list[tuple[str, str]]()
         passed, contents = {groups[image.key]}, {image.content}
         for other in neighbours:
-            if self.threshold is not None and other.score <= self.threshold:
+            if self.threshold is not None and not other.score > self.threshold:
                 walk.is_finished = True
             if walk.is_finished or (self.verify and sum(not link.holder for link in links) == MOST_NEW_LINKS):
                 return links, refused
             if groups[other.key] in passed or (self.verify and other.content in contents):
                 continue
+            link = self._link(image, other)
+            if image.key in self.unreadable:
+                walk.is_finished = True
+                return links, refused
+            if other.key in self.unreadable:
+                continue
             contents.add(other.content)
-            if link := self._link(image, other):
+            if link:
                 links.append(link)
                 passed.add(groups[other.key])
             else:
@@ -133,11 +159,9 @@ class Duplicates:
             return Link(image.key, other.key, other.score)
         if _pair(image, other) in self._refused:
             return None
-        try:
+        with self._noting_unreadable():
             return link_between(image, other, self.images)
-        except UnreadableImage as error:
-            self.unreadable[error.path] = error.reason
-            return None
+        return None
 
     def _group(self, path: str) -> str:
         self.groups.add(path)

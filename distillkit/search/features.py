@@ -7,7 +7,7 @@ from distillkit.data.source import ImageSource
 from distillkit.errors import UnreadableImage
 from distillkit.search.store import Store
 from distillkit.threads import map_ahead
-from distillkit.verification.features import Features
+from distillkit.verification.features import VERSION, Features
 from distillkit.verification.references import read_picture
 
 AT_ONCE = 256
@@ -16,7 +16,8 @@ AT_ONCE = 256
 def update_features(store: Store) -> None:
     """They are stored by content, and a search makes any that it lacks. So no step of this needs another."""
     with store.transaction():
-        store.drop_unused_features()
+        store.drop_features(only_unused=store.get("features") == VERSION.decode())
+        store.set("features", VERSION.decode())
         missing = store.lacking_features()
     waiting: list[tuple[str, bytes]] = []
     with progress("finding features", len(missing), shown=len(missing) > 16) as advance:

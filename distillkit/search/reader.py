@@ -94,8 +94,9 @@ class Reader:
                 self._is_reading = False
 
     def close(self) -> None:
-        self.store.close()
-        self.gallery = None
+        with self._turn:
+            self.store.close()
+            self.gallery = None
 
     def nearest(self, vectors: np.ndarray, k: int, model: Model | None = None) -> list[list[Candidate]]:
         from distillkit.search.structure import StoredGallery  # faiss must load after torch

@@ -161,8 +161,9 @@ class Store:
         rows = self._db.execute(f"SELECT path, digest FROM entries WHERE {lacking} GROUP BY digest")
         return [(os.fsdecode(path), digest) for path, digest in rows]
 
-    def drop_unused_features(self) -> None:
-        self._db.execute("DELETE FROM features WHERE NOT EXISTS (SELECT 1 FROM entries WHERE digest = features.digest)")
+    def drop_features(self, only_unused: bool) -> None:
+        unused = "NOT EXISTS (SELECT 1 FROM entries WHERE digest = features.digest)"
+        self._db.execute(f"DELETE FROM features WHERE {unused if only_unused else 'TRUE'}")
 
     def ids_after(self, last: int, count: int) -> list[int]:
         rows = self._db.execute("SELECT id FROM entries WHERE id > ? ORDER BY id LIMIT ?", (last, count))

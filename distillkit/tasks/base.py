@@ -106,6 +106,8 @@ class Task(ABC):
 
     # Scoring
 
+    scoring = 2  # the version of the rules: 2 frames the baselines like the student, and counts identical files once
+
     def with_queries(self, holdout: Holdout, data: Data, cache: Path | None, workers: int | None) -> Holdout:
         return holdout
 

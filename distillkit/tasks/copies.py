@@ -20,6 +20,7 @@ from distillkit.tasks.edited_queries import with_edited_queries
 class Copies(Task):
     name, headline, right_match = "copies", "micro_ap", "the source"
     whole_images, asymmetric, verifies = True, False, True
+    scoring = 3  # it added `verified`, and layouts to the generated queries
     answer_caption = "its source"
 
     def distinct(self, items: list[Item]) -> list[Item]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from distillkit import __version__
 from distillkit.console import progress
@@ -13,7 +13,7 @@ from distillkit.data.decoded import load_item
 from distillkit.data.items import Holdout, Item
 from distillkit.files import digest, file_digest, replacing, seed_from
 from distillkit.models.spec import Preprocessing
-from distillkit.tasks.query_layouts import GRIDS, LAYOUTS
+from distillkit.tasks.query_layouts import GRIDS, LAYOUTS, fitted
 from distillkit.threads import map_ahead
 from distillkit.views.plan import ViewPlan
 from distillkit.views.render import as_picture, load_source, render
@@ -85,7 +85,7 @@ class _QueryMaker:
 
         def draw() -> Image.Image:
             pictures = (load_item(item, LAYOUT_SOURCE_SIZE) for item in shown)
-            return LAYOUTS[name](rng, [ImageOps.contain(one, (LAYOUT_SOURCE_SIZE,) * 2) for one in pictures])
+            return LAYOUTS[name](rng, [fitted(one, (LAYOUT_SOURCE_SIZE,) * 2) for one in pictures])
 
         return self._saved(draw, shown, (name,), seed)
 

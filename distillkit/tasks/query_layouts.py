@@ -21,10 +21,12 @@ def small_crop(rng: np.random.Generator, pictures: Pictures) -> Image.Image:
 
 def inset(rng: np.random.Generator, pictures: Pictures) -> Image.Image:
     """The first picture, small, on the second."""
-    backdrop = ImageOps.contain(pictures[1], (640, 640))
+    backdrop = fitted(pictures[1], (640, 640))
     box = np.ceil(np.multiply(backdrop.size, rng.uniform(0.3, 0.55))).astype(int).tolist()
-    picture = ImageOps.expand(ImageOps.contain(pictures[0], tuple(box)), int(rng.choice([0, 4])), "white")
-    backdrop.paste(picture, tuple((rng.random(2) * np.subtract(backdrop.size, picture.size)).astype(int).tolist()))
+    picture = ImageOps.expand(fitted(pictures[0], box), int(rng.choice([0, 4])), "white")
+    backdrop.paste(
+        picture, tuple((rng.random(2) * np.subtract(backdrop.size, picture.size).clip(min=0)).astype(int).tolist())
+    )
     return backdrop
 
 
@@ -51,10 +53,16 @@ def screenshot(rng: np.random.Generator, pictures: Pictures) -> Image.Image:
         if rng.random() < 0.7:
             draw.text((20, top), random_words(rng, int(rng.integers(2, width // 45))), ink, font)
     room = round(width * (rng.uniform(0.7, 1) if is_phone else rng.uniform(0.3, 0.5))), round(0.7 * height)
-    picture = ImageOps.contain(pictures[0], room)
+    picture = fitted(pictures[0], room)
     left = int(rng.integers(width - picture.width + 1))
     page.paste(picture, (left, int(rng.integers(64, height - picture.height))))
     return page
+
+
+def fitted(picture: Image.Image, room: Sequence[int]) -> Image.Image:
+    """As large as fits. `ImageOps.contain` can leave a thin picture no pixels."""
+    factor = min(room[0] / picture.width, room[1] / picture.height)
+    return picture.resize([max(1, round(factor * length)) for length in picture.size])
 
 
 def _with_width(picture: Image.Image, width: float) -> Image.Image:

@@ -1,25 +1,19 @@
 """The part that two pictures share, drawn from each on one grid of pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import cv2
 import numpy as np
 
 from distillkit.verification.geometry import MIN_INLIERS, fit
-from distillkit.verification.picture import CORNERS, Picture, moved, scaled, to_pixels
+from distillkit.verification.picture import CORNERS, Picture, moved, scaled, to_pixels, warped
 
 TILE, MIN_SIDE = 16, 96
 MIN_OVERLAP = 0.01  # of the reference's area
+SAME_PLACE = 0.03
 TRACKED_PIXELS, TRACK_WINDOW = 0.6, 19
 TRACK_UNTIL = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 6, 0.03
-
-
-def warped(pixels: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """`matrix` takes shares of the result to shares of the image."""
-    full = to_pixels(*pixels.shape[1::-1]) @ matrix @ np.linalg.inv(to_pixels(*size))
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpPerspective(pixels, full, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 def clipped(polygon: np.ndarray) -> np.ndarray:
@@ -66,6 +60,17 @@ class Alignment:
     def matrix(self) -> np.ndarray:
         """From the reference to the query."""
         return self.to_query @ np.linalg.inv(self.to_reference)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the two pictures lie edge to edge."""
+        return bool(np.abs(moved(CORNERS, self.matrix) - CORNERS).max() < SAME_PLACE)
+
+    def finer(self, query: Picture, reference: Picture, side: float) -> Self:
+        """The same part, with more pixels if the pictures have them."""
+        finer = self.of(query, reference, self.matrix, side) or replace(self)
+        finer.refine()
+        return finer
 
     def tile_centres(self) -> np.ndarray:
         """(rows, columns, 2), as shares of the grid."""

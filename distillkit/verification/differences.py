@@ -1,4 +1,4 @@
-"""Where two aligned images differ, for people to look at."""
+"""Where two aligned images differ."""
 
 import cv2
 import numpy as np
@@ -9,9 +9,10 @@ WINDOW, NOISE, DIFFERENT = 3, 12, 0.4
 
 
 def differences(first: np.ndarray, second: np.ndarray, pixel: float) -> np.ndarray:
-    """A mask for two RGB images. `pixel` is how many times the coarser one was enlarged."""
-    fields = [gradients(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), 1.5 * max(1, pixel)) for image in (first, second)]
-    contrasts = [np.median(np.linalg.norm(field, axis=-1)) + 0.5 for field in fields]
+    """A mask for two grey images. `pixel` is how many times the coarser one was enlarged."""
+    fields = [gradients(image, max(1, pixel)) for image in (first, second)]
+    lengths = [cv2.magnitude(*cv2.split(field)) for field in fields]
+    contrasts = [np.average(length, weights=np.minimum(*lengths) + 1e-6) + 0.5 for length in lengths]
     ours, theirs = (field * np.sqrt(contrasts[0] * contrasts[1]) / own for field, own in zip(fields, contrasts))
 
     def nearby(values: np.ndarray) -> np.ndarray:

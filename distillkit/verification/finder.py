@@ -5,9 +5,11 @@ The cheap steps come first, and each later one looks only at what is still unexp
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice, tee
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -16,9 +18,10 @@ from distillkit.models.base import Model
 from distillkit.verification import regions
 from distillkit.verification.features import SIDE, Features
 from distillkit.verification.pairs import verify
-from distillkit.verification.picture import Picture, cells_in
+from distillkit.verification.picture import CORNERS, WHOLE, Picture, cells_in
 from distillkit.verification.proof import Proof
-from distillkit.verification.references import Candidate, References
+from distillkit.verification.references import Candidate, Changed, References
+from distillkit.verification.slanted import quadrilaterals, straightened
 
 SHORTLIST, REGION_SHORTLIST = 64, 16
 # How many candidates may fail in a row before a shortlist is left.
@@ -65,15 +68,18 @@ class _Search:
         self.by_content: dict[str, Proof] = {}
 
     def run(self, digest: str | None) -> Findings:
-        for candidate in self.references.with_digest(digest) if digest else ():
-            self._record(candidate, Proof(1))
-        [shortlist] = self._shortlists([self.query.image], SHORTLIST)
-        self.findings.nearest = next(iter(shortlist), None)
+        if digest and self.references.with_digest(digest):
+            self._record(Candidate("", digest), Proof(1))
+        [whole] = self._shortlists([self.query.image], SHORTLIST)
+        first, shortlist, again = tee(whole, 3)
+        self.findings.nearest = next(first, None)
         self._walk(shortlist, PATIENCE)
         if self.unexplained.mean() >= MIN_UNEXPLAINED:
             self._search_regions()
         if not self.findings.matches():
-            self._search_deeper(shortlist)
+            self._search_slanted()
+        if not self.findings.matches():
+            self._search_deeper(again)
         return self.findings
 
     def _search_regions(self) -> None:
@@ -92,7 +98,17 @@ class _Search:
         region = matches[0][1].region
         return bool((region.min(0) < MARGIN).sum() + (region.max(0) > 1 - MARGIN).sum() >= 2)
 
-    def _search_deeper(self, shortlist: list[Candidate]) -> None:
+    def _search_slanted(self) -> None:
+        """A photograph of a print or a screen, straightened."""
+        for to_query in quadrilaterals(self.query):
+            straight = straightened(self.query, to_query)
+            features = Features.of(straight)
+            for candidate in islice(self._shortlists([straight.image], REGION_SHORTLIST)[0], REGION_PATIENCE):
+                self._compare(candidate, features, to_query)
+            if self.findings.matches():
+                return
+
+    def _search_deeper(self, shortlist: Iterator[Candidate]) -> None:
         """Small crops, and images on their side, lie far from their sources in the embedding."""
         image = self.query.image
         views = [regions.zoomed_out(image, self.model.spec.preprocessing.size), *map(image.transpose, TURNS)]
@@ -100,10 +116,10 @@ class _Search:
         for candidates in turned:
             self._walk(candidates, REGION_PATIENCE)
         if not self.findings.matches():
-            self._walk([candidate for pair in zip(shortlist, zoomed) for candidate in pair], 2 * SHORTLIST)
+            self._walk(chain.from_iterable(islice(zip(shortlist, zoomed), SHORTLIST)), 2 * SHORTLIST)
 
-    def _shortlists(self, images: Sequence[Image.Image], length: int) -> list[list[Candidate]]:
-        return self.references.nearest(self.model.embed_decoded(images), length)
+    def _shortlists(self, images: Sequence[Image.Image], length: int) -> list[Iterator[Candidate]]:
+        return self.references.shortlists(self.model.embed_decoded(images), length)
 
     def _search_boxes(self, boxes: Iterable[np.ndarray]) -> None:
         def is_open(box: np.ndarray) -> bool:
@@ -115,29 +131,25 @@ class _Search:
             self.tried_boxes = np.vstack([self.tried_boxes, *batch])
             crops = [self.query.crop(box) for box in batch]
             for box, crop, shortlist in zip(batch, crops, self._shortlists(crops, REGION_SHORTLIST)):
-                if is_open(box) and not self._walk(shortlist, REGION_PATIENCE):
-                    self._look_closer(box, crop, shortlist)
+                best = list(islice(shortlist, REGION_PATIENCE))
+                if is_open(box) and not self._walk(chain(best, shortlist), REGION_PATIENCE):
+                    self._look_closer(box, crop, best)
 
     def _look_closer(self, box: np.ndarray, crop: Image.Image, shortlist: list[Candidate]) -> None:
         """The whole query's features are too coarse for a small region."""
         if regions.area_of(box) > SMALL_REGION or self.query.side < 1.5 * SIDE:
             return
         close = Features.of(picture := Picture(crop), min(SIDE, picture.side))
-        size = close.size / (box[2:] - box[:2])
-        close = replace(close, size=size, points=box[:2] + close.points * (box[2:] - box[:2]))
-        for candidate in shortlist[:REGION_PATIENCE]:
-            if not self.by_content.get(candidate.content, Proof()).holds:
-                self._compare(candidate, close)
+        for candidate in shortlist:
+            self._compare(candidate, close, cv2.getPerspectiveTransform(CORNERS, regions.corners_of(box)))
 
-    def _walk(self, shortlist: list[Candidate], patience: int) -> bool:
+    def _walk(self, shortlist: Iterable[Candidate], patience: int) -> bool:
         """Returns whether it found a new match."""
         known, failed = len(self.findings.matches()), set[str]()
         for candidate in shortlist:
-            if candidate.content in self.by_content:
-                self._record(candidate, self.by_content[candidate.content])
-            elif candidate not in self.findings.unreadable:
+            if candidate.content not in self.by_content:
                 self._compare(candidate, self.features)
-            proof = self.findings.proofs.get(candidate, Proof())
+            proof = self.by_content.get(candidate.content, Proof())
             if proof.score >= CLEAR_MATCH:
                 patience = PATIENCE_AFTER_MATCH
             if proof.holds:
@@ -148,16 +160,42 @@ class _Search:
                 break
         return len(self.findings.matches()) > known
 
-    def _compare(self, candidate: Candidate, features: Features) -> None:
-        with self.findings.noting_unreadable(candidate):
-            theirs = self.references.features(candidate)
-            self._record(candidate, verify(features, theirs, lambda: (self.query, self.references.picture(candidate))))
+    def _compare(self, candidate: Candidate, features: Features, to_query: np.ndarray = WHOLE) -> None:
+        """`to_query` places the part of the query that the features are of."""
+        if self.by_content.get(candidate.content, Proof()).holds:
+            return
+        for twin in chain([candidate], self._twins(candidate)):  # any of them that can be read will do
+            if twin not in self.findings.unreadable:
+                with self.findings.noting_unreadable(twin):
+                    pictures = partial(self._pictures, twin)
+                    return self._record(twin, verify(features, self.references.features(twin), pictures, to_query))
+
+    def _pictures(self, candidate: Candidate) -> tuple[Picture, Picture]:
+        return self.query, self.references.picture(candidate)
+
+    def _twins(self, candidate: Candidate) -> Iterator[Candidate]:
+        """The files with its bytes."""
+        yield from self.references.with_digest(candidate.digest) if candidate.digest else [candidate]
 
     def _record(self, candidate: Candidate, proof: Proof) -> None:
-        known = self.by_content.get(candidate.content)
-        best = known if known and known.score >= proof.score else proof
-        self.findings.proofs[candidate] = self.by_content[candidate.content] = best
-        if best.holds and best is not known:
-            self.unexplained &= ~proof.explained
-            for twin in self.references.with_digest(candidate.digest) if candidate.digest else ():
+        if proof.score < self.by_content.get(candidate.content, proof).score:
+            return
+        self.by_content[candidate.content] = proof
+        if not proof.holds:
+            self.findings.proofs[candidate] = proof
+            return
+        self.unexplained &= ~proof.explained
+        for twin in self._twins(candidate):
+            if twin == candidate or not self._has_changed(twin):
                 self.findings.proofs[twin] = proof
+
+    def _has_changed(self, candidate: Candidate) -> bool:
+        """The digest of a file that is merely gone still proves what it held."""
+        try:
+            self.references.check(candidate)
+        except Changed as error:
+            self.findings.unreadable[candidate] = error.reason
+            return True
+        except UnreadableImage:
+            pass
+        return False

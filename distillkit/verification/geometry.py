@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from distillkit.evaluation.neighbours import import_faiss
+from distillkit.evaluation.neighbours import two_nearest_codes
 from distillkit.verification.features import Features
 from distillkit.verification.picture import CORNERS, moved
 
@@ -63,7 +63,7 @@ def fit(sources: np.ndarray, targets: np.ndarray, pixels: float) -> tuple[np.nda
 
 def _pairs(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of features that match, each at most once."""
-    distances, nearest = import_faiss().knn_hamming(theirs, ours, 2)
+    distances, nearest = two_nearest_codes(theirs, ours)
     clear = np.flatnonzero(distances[:, 0] < RATIO * distances[:, 1])
     clear = clear[np.argsort(distances[clear, 0], kind="stable")]
     clear = clear[np.sort(np.unique(nearest[clear, 0], return_index=True)[1])]

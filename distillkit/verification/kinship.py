@@ -3,15 +3,20 @@
 from functools import cache
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
+from distillkit.verification.alignment import Alignment
+from distillkit.verification.differences import differences
 from distillkit.verification.pairs import verify
 from distillkit.verification.picture import Picture, cells_in
+from distillkit.verification.proof import Proof
 from distillkit.verification.references import Candidate, References
 from distillkit.verification.regions import seams
 
 MOST, NEARLY_ALL = 0.6, 0.9  # of an image's content
 CLEAR_SEAM = 2.5
+PAGE_SIDE = 1024
 
 
 class Link(NamedTuple):
@@ -28,7 +33,7 @@ def link_between(first: Candidate, second: Candidate, references: References) ->
         return references.picture(first), references.picture(second)
 
     proof = verify(references.features(first), references.features(second), pictures)
-    if not proof.holds:
+    if not proof.holds or (proof.is_page and _is_altered(*pictures(), proof)):
         return None
     link, keys = Link(first.key, second.key, proof.score), (first.key, second.key)
     regions, into = (proof.region, proof.region_in_reference), (proof.matrix, np.linalg.inv(proof.matrix))
@@ -41,3 +46,13 @@ def link_between(first: Candidate, second: Candidate, references: References) ->
     if not (seams(pictures()[larger], into[larger]) > CLEAR_SEAM).any():
         return link._replace(crop=keys[1 - larger])
     return link._replace(holder=keys[larger])
+
+
+def _is_altered(first: Picture, second: Picture, proof: Proof) -> bool:
+    """A form with one other number, or with a signature, is another document."""
+    if not (alignment := Alignment.of(first, second, proof.matrix, PAGE_SIDE)):
+        return False
+    alignment.refine()
+    within = cv2.erode(alignment.tiles_in_query().astype(np.uint8), np.ones((3, 3), np.uint8), borderValue=0)
+    differs = differences(alignment.query, alignment.reference, pixel=1.2)
+    return bool(differs[cv2.resize(within, alignment.size, interpolation=cv2.INTER_NEAREST) > 0].any())

@@ -2,23 +2,27 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from distillkit.verification.features import Features
 from distillkit.verification.geometry import locate, locate_whole
-from distillkit.verification.picture import Picture
+from distillkit.verification.picture import WHOLE, Picture
 from distillkit.verification.proof import Proof, prove, prove_plain
 
 DOUBTFUL = 0.25
 
 
-def verify(ours: Features, theirs: Features, pictures: Callable[[], tuple[Picture, Picture]]) -> Proof:
-    """`pictures` reads the query and the reference."""
+def verify(
+    ours: Features, theirs: Features, pictures: Callable[[], tuple[Picture, Picture]], to_query: np.ndarray = WHOLE
+) -> Proof:
+    """`pictures` reads the query and the reference. If `ours` are of a part of the query, `to_query` places it."""
     matrix, whole = locate(ours, theirs), locate_whole(ours, theirs)
     if matrix is None and whole is None:
         return Proof()
     query, reference = pictures()
-    proofs = [Proof() if matrix is None else prove(query, reference, matrix)]
-    if DOUBTFUL < proofs[0].score and not proofs[0].holds:  # few features give a start that one pass cannot mend
+    proofs = [Proof() if matrix is None else prove(query, reference, to_query @ matrix)]
+    if proofs[0].score > DOUBTFUL and not proofs[0].holds:  # few features give a start that one pass cannot mend
         proofs.append(prove(query, reference, proofs[0].matrix))
     if whole is not None and not proofs[-1].holds:
-        proofs += [prove(query, reference, whole), prove_plain(query, reference)]
+        proofs += [prove(query, reference, to_query @ whole), prove_plain(query, reference)]
     return max(proofs, key=lambda proof: proof.score)

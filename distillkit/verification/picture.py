@@ -9,6 +9,7 @@ from PIL import Image
 DECODE_SIZE = 480
 LARGEST_SIDE = 1024  # every `side` in this package is that of a square with the same area
 CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], np.float32)
+WHOLE = np.eye(3)
 CONTENT_CELLS, CONTENT_SIDE, FLAT_LEVELS = 48, 192, 2
 
 
@@ -28,6 +29,20 @@ def to_pixels(width: float, height: float) -> np.ndarray:
 
 def moved(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return cv2.perspectiveTransform(np.asarray(points, np.float32)[None], matrix)[0]
+
+
+def warped(pixels: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """`matrix` takes shares of the result to shares of the image."""
+    full = to_pixels(*pixels.shape[1::-1]) @ matrix @ np.linalg.inv(to_pixels(*size))
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpPerspective(pixels, full, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
+def clockwise(corners: np.ndarray) -> np.ndarray:
+    """From the top left."""
+    offsets = corners - corners.mean(0)
+    corners = corners[np.argsort(np.arctan2(offsets[:, 1], offsets[:, 0]))]
+    return np.roll(corners, -corners.sum(1).argmin(), 0)
 
 
 def cells_in(polygon: np.ndarray) -> np.ndarray:

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from distillkit.verification.alignment import Alignment, clipped, warped
-from distillkit.verification.graphics import replacement
-from distillkit.verification.picture import CONTENT_CELLS, CORNERS, Picture, cells_in, moved
+from distillkit.verification.alignment import Alignment, clipped
+from distillkit.verification.frames import FrameTest
+from distillkit.verification.picture import CONTENT_CELLS, CORNERS, Picture, cells_in, clockwise, moved, warped
 from distillkit.verification.regions import corners_of, seams
 from distillkit.verification.tiles import TEXTURED, Tiles, weighted_quantile
 
 VERIFIED = 0.5  # the least score of a match
 SIDE, MIN_TILES, DIFFERS = 224, 4, 0.5
 MIN_CONTENT = 0.1, 0.2  # a shared part smaller than this in both images is a logo or a sticker
-SAME_PLACE = 0.03
 NO_SEAM, SEAM = 1.7, 2
 PHOTOGRAPH_SHOWS = 0.8
 PHOTOGRAPH_CORRELATIONS, PHOTOGRAPH_SCORES = (0.2, 0.6, 1), (0, VERIFIED, 0.85)
@@ -27,6 +26,7 @@ class Proof:
     matrix: np.ndarray = field(default_factory=lambda: np.eye(3))  # from the reference to the query
     region: np.ndarray = field(default_factory=CORNERS.copy)  # the copy's four corners in the query
     explained: np.ndarray = field(default_factory=lambda: cells_in(CORNERS))  # the query's cells that agree
+    is_page: bool = False  # mostly text or other ink
 
     @property
     def holds(self) -> bool:
@@ -51,8 +51,11 @@ def prove(query: Picture, reference: Picture, matrix: np.ndarray) -> Proof:
     agreeing = _in_cells(tiles.agreeing, alignment.to_query), _in_cells(tiles.agreeing, alignment.to_reference)
     shared = max(query.content_share(agreeing[0]), reference.content_share(agreeing[1]))
     proof.score *= float(np.interp(shared, MIN_CONTENT, (0, 1)))
-    if proof.holds and (excess := replacement(query, reference, alignment, tiles)) > 1:
-        proof.score *= VERIFIED / excess
+    if proof.holds:
+        frame = FrameTest(query, reference, alignment, tiles)
+        proof.is_page = frame.is_page
+        if (excess := frame.excess()) > 1:
+            proof.score *= VERIFIED / excess
     return proof
 
 
@@ -72,8 +75,7 @@ def _as_edit(query: Picture, alignment: Alignment, tiles: Tiles, shifts: np.ndar
         return 0
     parallax = weighted_quantile(np.linalg.norm(shifts[tracked], axis=1), tiles.shared_weight[tracked], 0.5)
     # A crop that was pasted is judged alone. A part that stays in its place while the rest changes is a frame.
-    is_in_place = np.abs(moved(CORNERS, alignment.matrix) - CORNERS).max() < SAME_PLACE
-    weights = tiles.weight if is_in_place else tiles.weight * tiles.hull
+    weights = tiles.weight if alignment.is_in_place else tiles.weight * tiles.hull
     agreeing_sides = [
         side.mean() for side in (tiles.agreeing[0], tiles.agreeing[:, -1], tiles.agreeing[-1], tiles.agreeing[:, 0])
     ]
@@ -110,7 +112,7 @@ def _as_photograph(alignment: Alignment, tiles: Tiles, edges: np.ndarray) -> flo
 
 
 def _region(alignment: Alignment, tiles: Tiles) -> np.ndarray | None:
-    """Clockwise from the top left. A side is cut back to the agreeing tiles if what lies beyond them differs."""
+    """A side is cut back to the agreeing tiles if what lies beyond them differs."""
     differs = tiles.weight * (tiles.correlation < DIFFERS)
     (top, left), (bottom, right) = np.argwhere(tiles.agreeing).min(0), np.argwhere(tiles.agreeing).max(0) + 1
     beyond = differs[:, :left], differs[:top], differs[:, right:], differs[bottom:]
@@ -120,10 +122,7 @@ def _region(alignment: Alignment, tiles: Tiles) -> np.ndarray | None:
     polygon = clipped(moved(corners_of(np.where(is_cut, tight, (0, 0, 1, 1))), alignment.to_query))
     if len(polygon) < 3:
         return None
-    corners = polygon if len(polygon) == 4 else cv2.boxPoints(cv2.minAreaRect(polygon)).clip(0, 1)
-    offsets = corners - corners.mean(0)
-    corners = corners[np.argsort(np.arctan2(offsets[:, 1], offsets[:, 0]))]
-    return np.roll(corners, -corners.sum(1).argmin(), 0)
+    return clockwise(polygon if len(polygon) == 4 else cv2.boxPoints(cv2.minAreaRect(polygon)).clip(0, 1))
 
 
 def _explained(alignment: Alignment, tiles: Tiles, region: np.ndarray) -> np.ndarray:

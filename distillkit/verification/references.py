@@ -1,18 +1,19 @@
 """The images that are searched: an index, or an evaluation's gallery."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
-from distillkit.data.images import load_with_digest
+from distillkit.data.images import digest_of, load_with_digest
 from distillkit.data.source import ImageSource
 from distillkit.errors import UnreadableImage
 from distillkit.verification.features import Features
 from distillkit.verification.picture import DECODE_SIZE, Picture
 
-CACHED_FEATURES = 4096
+CACHED_FEATURES = LONGEST_SHORTLIST = 4096
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,18 @@ class Candidate:
         return self.digest or self.key
 
 
-def read_picture(source: ImageSource, digest: str | None) -> Picture:
+class Changed(UnreadableImage):
     """A file that is no longer the one that was embedded proves nothing about it."""
+
+
+def _check_digest(key: str, wanted: str | None, found: str) -> None:
+    if wanted and wanted != found:
+        raise Changed(key, "it has changed since it was indexed")
+
+
+def read_picture(source: ImageSource, digest: str | None) -> Picture:
     image, found = load_with_digest(source, DECODE_SIZE)
-    if digest and digest != found:
-        raise UnreadableImage(source.key, "it has changed since it was indexed")
+    _check_digest(source.key, digest, found)
     return Picture(image)
 
 
@@ -44,6 +52,26 @@ class References(ABC):
 
     @abstractmethod
     def with_digest(self, digest: str) -> list[Candidate]: ...
+
+    def shortlists(self, vectors: np.ndarray, length: int) -> list[Iterator[Candidate]]:
+        """Each has identical files once, and goes on beyond that length if it is read so far."""
+        return [self._extended(*row, length) for row in zip(vectors, self.nearest(vectors, length))]
+
+    def _extended(self, vector: np.ndarray, found: list[Candidate], length: int) -> Iterator[Candidate]:
+        seen = set()
+        while True:
+            for candidate in found:
+                if candidate.content not in seen:
+                    seen.add(candidate.content)
+                    yield candidate
+            if len(found) < length or length >= LONGEST_SHORTLIST:
+                return
+            length *= 4
+            [found] = self.nearest(vector[None], length)
+
+    def check(self, candidate: Candidate) -> None:
+        """Raises if its file cannot be read, or has changed. No pixels are decoded."""
+        _check_digest(candidate.key, candidate.digest, digest_of(self.source(candidate)))
 
     def source(self, candidate: Candidate) -> ImageSource:
         return ImageSource(candidate.key)

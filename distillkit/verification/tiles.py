@@ -78,9 +78,13 @@ class Tiles:
     @cached_property
     def hull(self) -> np.ndarray:
         """The convex hull of the agreeing tiles. Of a crop that was pasted on another image, that is the crop."""
-        mask = np.zeros(self.weight.shape, np.uint8)
-        cv2.fillConvexPoly(mask, cv2.convexHull(np.argwhere(self.agreeing)[:, ::-1].astype(np.int32)), 1)
-        return mask > 0
+        return hull_of(self.agreeing)
+
+
+def hull_of(tiles: np.ndarray) -> np.ndarray:
+    mask = np.zeros(tiles.shape, np.uint8)
+    cv2.fillConvexPoly(mask, cv2.convexHull(np.argwhere(tiles)[:, ::-1].astype(np.int32)), 1)
+    return mask > 0
 
 
 def _sharpness(field: np.ndarray) -> float:

@@ -86,6 +86,8 @@ def test_micro_ap_by_hand():
     assert copy_metrics(scores, matches, [0, -1, 2, 5]) == pytest.approx(
         {"top1": 2 / 3, "micro_ap": (1 + 2 / 4) / 3, "recall_at_p90": 1 / 3}
     )
+    collage = copy_metrics([[0.9, 0.8, 0.7], [0.6, 0.1, 0]], [[1, 2, 3], [1, 2, 3]], [[1, 3, 4], -1])
+    assert collage == pytest.approx({"top1": 1, "micro_ap": (1 + 2 / 3) / 3, "recall_at_p90": 1 / 3})
     assert copy_metrics([[0.5, 0.5]], [[0, 1]], [0]) == {"top1": 0, "micro_ap": 0.5, "recall_at_p90": 0}
 
 

@@ -48,7 +48,9 @@ def test_the_query_model_zooms_only_where_that_pays(tmp_path, draw, zooms):
 def test_the_copy_detector_learns(tmp_path):
     overrides = {"student": TINY | {"size": 32}, "phases.joint": {"steps": 120, "batch": 32}, "runtime": RUNTIME}
     metrics = run(
-        "best/copies-small", tmp_path / "run", overrides | {"data.root": flat_folder(tmp_path / "photos", 120)}
+        "best/copies-small",
+        tmp_path / "run",
+        overrides | {"data.root": flat_folder(tmp_path / "photos", 120), "data.generated_queries": 60},
     )
     losses, scores = [line["loss"] for line in read_log(tmp_path / "run")], metrics["retrieval"]
     assert np.mean(losses[-10:]) < 0.95 * np.mean(losses[:10])

@@ -27,7 +27,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(recipe, copies_recipe, tmp
     (tmp_path / "home").write_text("a file, since root may write to any folder")
     monkeypatch.setenv("DISTILLKIT_CACHE", str(tmp_path / "home/cache"))
     assert cli("compare", recipe, "--seeds", 1, "--out", tmp_path / "compared").exit_code == 0
-    assert run(copies_recipe, tmp_path / "copies")["data"]["queries"] == 36
+    assert run(copies_recipe, tmp_path / "copies")["data"]["queries"] == 24
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
@@ -88,6 +88,14 @@ def test_on_macos_a_run_never_loads_faiss_and_an_index_loads_it_safely(recipe, p
         "print(os.environ['KMP_DUPLICATE_LIB_OK'].upper(), sys.modules['faiss'].omp_get_max_threads())"
     )
     assert python("-c", script, recipe, photos, tmp_path).stdout.split() == ["False", "TRUE", "1"]
+
+
+def test_numpy_finds_the_codes_that_faiss_finds(monkeypatch):
+    queries, gallery = np.split(np.random.default_rng(0).integers(256, size=(300, 32), dtype=np.uint8), [100])
+    distances, rows = neighbours.two_nearest_codes(queries, gallery)
+    monkeypatch.setattr(neighbours, "_openmp_clashes", lambda: True)
+    found, clear = neighbours.two_nearest_codes(queries, gallery), distances[:, 0] < distances[:, 1]
+    assert np.array_equal(found[0], distances) and np.array_equal(found[1][clear, 0], rows[clear, 0])
 
 
 def test_torch_finds_the_neighbours_that_faiss_finds():

@@ -148,7 +148,7 @@ def test_a_large_gallery_is_compressed_and_still_finds_its_neighbours(finished, 
         assert "unverified" in result.stderr
         with Index(tmp_path / "index") as opened:
             found = opened.search_embeddings(vectors[4000:], 10)
-            assert type(opened._gallery._index).__name__ == kind
+            assert type(opened._reader.gallery._index).__name__ == kind
         exact = np.argsort(-vectors[4000:] @ vectors[:count].T)[:, :10]
         assert np.mean([int(match["path"]) in row for matches, row in zip(found, exact) for match in matches]) >= 0.95
     for scene in (1, 2):  # the second time, an entry leaves the compressed lists
@@ -168,7 +168,7 @@ def test_codes_that_are_too_coarse_give_way_to_finer_ones(finished, gallery, tmp
     index(finished / "teacher", tmp_path / "own.npz", tmp_path / "index")
     with Index(tmp_path / "index") as opened:
         opened.search(picture(1))
-        assert type(opened._gallery._index).__name__ == "IndexIVFScalarQuantizer"
+        assert type(opened._reader.gallery._index).__name__ == "IndexIVFScalarQuantizer"
 
 
 def test_calibration_sets_the_false_match_rate_and_goes_stale(finished_copies, gallery, tmp_path):

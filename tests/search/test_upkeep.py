@@ -186,7 +186,7 @@ def test_damage_is_noticed_and_repaired_without_embedding(update, gallery, tmp_p
 def test_a_damaged_vector_is_noticed(update, gallery, tmp_path):
     database = tmp_path / "index/entries.sqlite"
     with Index(tmp_path / "index") as opened:
-        vector = opened._store.vectors([5]).tobytes()
+        vector = opened._reader.store.vectors([5]).tobytes()
     database.write_bytes(database.read_bytes().replace(vector, vector[:32] + bytes(32)))
     with pytest.raises(DistillkitError, match=r"entries\.sqlite is damaged.*--overwrite"):
         Index(tmp_path / "index").search(picture(104), 20)
