@@ -23,6 +23,7 @@ from distillkit.results import Duplicate, DuplicateGroup, Match, SearchResult
 from distillkit.threads import map_ahead
 from distillkit.verification.differences import differences
 from distillkit.verification.picture import DECODE_SIZE, Picture, warped
+from distillkit.verification.regions import placing
 
 SHOWN, SMALL = 360, 200
 MARK = (255, 0, 170)
@@ -144,13 +145,12 @@ def _exhibit(query: File, match: Match) -> Exhibit:
 def _side_by_side(query: Picture, source: Picture, match: Match) -> dict[str, str]:
     """The region's box in the query, the source drawn into that box, and the two compared."""
     region, source_region = np.array([match["region"], match["source_region"]], np.float32)
-    start, extent = region.min(0), np.ptp(region, axis=0)
-    ours = _fitted(query.crop(np.array([*start, *(start + extent)])), SHOWN)
-    to_query = np.array([[extent[0], 0, start[0]], [0, extent[1], start[1]], [0, 0, 1]])
-    to_source = cv2.getPerspectiveTransform(region, source_region) @ to_query
+    box = np.concatenate([region.min(0), region.max(0)])
+    ours = _fitted(query.crop(box), SHOWN)
+    to_source = cv2.getPerspectiveTransform(region, source_region) @ placing(box)
     theirs = warped(np.asarray(_fitted(source.image, min(max(source.image.size), 2 * SHOWN))), to_source, ours.size)
     inside = np.zeros(theirs.shape[:2], np.uint8)
-    cv2.fillConvexPoly(inside, np.round((region - start) / extent * ours.size).astype(np.int32), 1)
+    cv2.fillConvexPoly(inside, np.round((region - box[:2]) / (box[2:] - box[:2]) * ours.size).astype(np.int32), 1)
     marked = np.array(ImageOps.grayscale(ours).point(lambda level: 96 + level * 5 // 8).convert("RGB"))
     coarser = min(query.side * np.sqrt(cv2.contourArea(region)), source.side * np.sqrt(cv2.contourArea(source_region)))
     first, second = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (np.asarray(ours), theirs))

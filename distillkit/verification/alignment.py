@@ -8,6 +8,7 @@ import numpy as np
 
 from distillkit.verification.geometry import MIN_INLIERS, fit
 from distillkit.verification.picture import CORNERS, Picture, moved, scaled, to_pixels, warped
+from distillkit.verification.regions import placing
 
 TILE, MIN_SIDE = 16, 96
 MIN_OVERLAP = 0.01  # of the reference's area
@@ -47,7 +48,7 @@ class Alignment:
         start, extent = in_reference.min(0), np.ptp(in_reference, axis=0)
         tiles = np.round(extent * reference.grey.shape[::-1] * side / sides[1] / TILE).clip(1, 256)
         size = int(tiles[0]) * TILE, int(tiles[1]) * TILE
-        to_reference = np.array([[extent[0], 0, start[0]], [0, extent[1], start[1]], [0, 0, 1]])
+        to_reference = placing(np.concatenate([start, start + extent]))
         # Shrinking first keeps fine detail from aliasing.
         ours, theirs = (scaled(p.grey, min(1, side / own)) for p, own in zip((query, reference), sides))
         return cls(matrix @ to_reference, to_reference, size, ours, warped(theirs, to_reference, size))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, tee
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -18,7 +17,7 @@ from distillkit.models.base import Model
 from distillkit.verification import regions
 from distillkit.verification.features import SIDE, Features
 from distillkit.verification.pairs import verify
-from distillkit.verification.picture import CORNERS, WHOLE, Picture, cells_in
+from distillkit.verification.picture import WHOLE, Picture, cells_in
 from distillkit.verification.proof import Proof
 from distillkit.verification.references import Candidate, Changed, References
 from distillkit.verification.slanted import quadrilaterals, straightened
@@ -141,7 +140,7 @@ class _Search:
             return
         close = Features.of(picture := Picture(crop), min(SIDE, picture.side))
         for candidate in shortlist:
-            self._compare(candidate, close, cv2.getPerspectiveTransform(CORNERS, regions.corners_of(box)))
+            self._compare(candidate, close, regions.placing(box))
 
     def _walk(self, shortlist: Iterable[Candidate], patience: int) -> bool:
         """Returns whether it found a new match."""

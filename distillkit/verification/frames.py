@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from distillkit.verification.alignment import Alignment
-from distillkit.verification.picture import CORNERS, Picture, moved, warped
-from distillkit.verification.regions import area_of, corners_of, overlap, rectangles, seams
+from distillkit.verification.picture import Picture, moved, warped
+from distillkit.verification.regions import NO_SEAM, area_of, overlap, placing, rectangles, seams
 from distillkit.verification.tiles import Tiles, gradients, hull_of, tile_means
 
 SIDE = 480  # words must be told apart
@@ -19,7 +19,7 @@ INK_SHARES, MOST_REPLACED = (0.55, 0.8), (0.55, 0.1)  # the more ink, the less m
 EDGE_LEVELS, HAS_EDGES, SAME_DIRECTION, KEPT = 6, 0.08, 0.85, 0.72
 ADDED_WEIGHT = 0.4
 EXACT, MOST_ON_WALLPAPER = 0.9, 0.08
-MIN_WINDOW, MOST_IN_WINDOW, MOST_IN_PAGE, SEAM = 0.04, 0.7, 0.15, 2.5
+MIN_WINDOW, MOST_IN_WINDOW, MOST_IN_PAGE = 0.04, 0.7, 0.15
 APART, LARGER = 0.05, 1.1
 PAGE_WEIGHT = 1 / 3  # of its area; other comments beside the same photo leave it a copy
 
@@ -68,7 +68,7 @@ class FrameTest:
         for box in rectangles(self.reference)[0]:
             window = np.minimum(places - box[:2], box[2:] - places).min(-1) > 0
             area, weights = float(area_of(box)), tiles.weight * window
-            if area < MIN_WINDOW or not weights.any() or not self._is_outlined(box):
+            if area < MIN_WINDOW or not weights.any() or not self._is_window(box):
                 continue
             share = np.average(others, weights=weights)
             if np.average(self._reference_ink, weights=weights) > INK_SHARES[1]:
@@ -84,11 +84,10 @@ class FrameTest:
                 return 2
         return 0
 
-    def _is_outlined(self, box: np.ndarray) -> bool:
-        """In both images, along every side that is not the image's own, and along two at least."""
-        in_reference = cv2.getPerspectiveTransform(CORNERS, corners_of(box))
-        sides = np.array([seams(self.reference, in_reference), seams(self.query, self.alignment.matrix @ in_reference)])
-        return bool(not (sides < SEAM).any() and (sides >= SEAM).sum(1).min() >= 2)
+    def _is_window(self, box: np.ndarray) -> bool:
+        """Whether the query has the reference's rectangle too. Any horizon makes one in a corner, so that is none."""
+        sides = seams(self.query, self.alignment.matrix @ placing(box))
+        return bool(np.isfinite(sides[:2] + sides[2:]).any() and not (sides < NO_SEAM).any())
 
     def _ink(self, picture: Picture, to_picture: np.ndarray) -> np.ndarray:
         spread = cv2.morphologyEx(picture.grey, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))

@@ -14,7 +14,7 @@ from distillkit.verification.tiles import TEXTURED, Tiles, weighted_quantile
 VERIFIED = 0.5  # the least score of a match
 SIDE, MIN_TILES, DIFFERS = 224, 4, 0.5
 MIN_CONTENT = 0.1, 0.2  # a shared part smaller than this in both images is a logo or a sticker
-NO_SEAM, SEAM = 1.7, 2
+WEAK_SEAM, SEAM = 1.7, 2
 PHOTOGRAPH_SHOWS = 0.8
 PHOTOGRAPH_CORRELATIONS, PHOTOGRAPH_SCORES = (0.2, 0.6, 1), (0, VERIFIED, 0.85)
 PLAIN_SIDE, PLAIN_MEAN, PLAIN_MOST, PLAIN_SCORE = 512, 2, 16, 0.9
@@ -79,7 +79,7 @@ def _as_edit(query: Picture, alignment: Alignment, tiles: Tiles, shifts: np.ndar
     agreeing_sides = [
         side.mean() for side in (tiles.agreeing[0], tiles.agreeing[:, -1], tiles.agreeing[-1], tiles.agreeing[:, 0])
     ]
-    scene_goes_on = ((edges < NO_SEAM) & (np.array(agreeing_sides) > 0.4)).any()  # beyond the reference's edge
+    scene_goes_on = ((edges < WEAK_SEAM) & (np.array(agreeing_sides) > 0.4)).any()  # beyond the reference's edge
     log_odds = (
         -2.0 * np.log(parallax + 0.02)
         - 1.7 * np.log(1.002 - weighted_quantile(tiles.correlation, weights, 0.5))
@@ -87,7 +87,7 @@ def _as_edit(query: Picture, alignment: Alignment, tiles: Tiles, shifts: np.ndar
         + 3.8 * np.average(tiles.hull, weights=tiles.weight)
         - 1.2 * np.log(min(_perspective(query, alignment, tiles), 0.5) + 0.05)
         - 3.0 * scene_goes_on
-        - 20.5
+        - 21.3
     )
     return float(1 / (1 + np.exp(-log_odds / 3)))  # flattened, so that scores near 1 still differ
 

@@ -14,11 +14,16 @@ MIN_SIDE, MAX_ASPECT = 0.1, 3
 MOST_RECTANGLES, MOST_FAINT = 24, 6
 WINDOWS = 1, 0.55  # of the shorter side
 MOST_ALONG, SOLID_CELLS = 8, 8
-SEAM_REACH, SEAM_SAMPLES = 0.06, (64, 25)
+SEAM_REACH, SEAM_SAMPLES, NO_SEAM = 0.06, (64, 25), 1.3
 
 
 def corners_of(box: np.ndarray) -> np.ndarray:
     return (box[:2] + CORNERS * (box[2:] - box[:2])).astype(np.float32)
+
+
+def placing(box: np.ndarray) -> np.ndarray:
+    """The matrix that takes a unit square to the box."""
+    return np.array([[box[2] - box[0], 0, box[0]], [0, box[3] - box[1], box[1]], [0, 0, 1]])
 
 
 def area_of(boxes: np.ndarray) -> np.ndarray:
@@ -52,7 +57,9 @@ def rectangles(picture: Picture) -> tuple[list[np.ndarray], list[np.ndarray]]:
     clear: list[np.ndarray] = []
     faint: list[np.ndarray] = []
     while len(boxes) and len(clear) + len(faint) < MOST_RECTANGLES:
-        (clear if outlines[0] > CLEAR_OUTLINE else faint).append(boxes[0])
+        # Rough texture outlines any box, but gives it no seams.
+        is_clear = outlines[0] > CLEAR_OUTLINE and not (seams(picture, placing(boxes[0])) < NO_SEAM).any()
+        (clear if is_clear else faint).append(boxes[0])
         is_other = overlap(boxes[0], boxes) < 0.7
         boxes, outlines = boxes[is_other], outlines[is_other]
     return clear, faint[:MOST_FAINT]
