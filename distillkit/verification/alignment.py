@@ -32,7 +32,8 @@ class Alignment:
     to_reference: np.ndarray
     size: tuple[int, int]
     query_source: np.ndarray  # its pixels at about the grid's scale
-    reference: np.ndarray
+    sharp_reference: np.ndarray
+    blurs: tuple[float, float] = 0, 0  # in pixels, of the query and the reference
 
     @classmethod
     def of(cls, query: Picture, reference: Picture, matrix: np.ndarray, side: float) -> Self | None:
@@ -55,7 +56,11 @@ class Alignment:
 
     @property
     def query(self) -> np.ndarray:
-        return warped(self.query_source, self.to_query, self.size)
+        return _blurred(warped(self.query_source, self.to_query, self.size), self.blurs[0])
+
+    @property
+    def reference(self) -> np.ndarray:
+        return _blurred(self.sharp_reference, self.blurs[1])
 
     @property
     def matrix(self) -> np.ndarray:
@@ -69,7 +74,7 @@ class Alignment:
 
     def finer(self, query: Picture, reference: Picture, side: float) -> Self:
         """The same part, with more pixels if the pictures have them."""
-        finer = self.of(query, reference, self.matrix, side) or replace(self)
+        finer = (not any(self.blurs) and self.of(query, reference, self.matrix, side)) or replace(self)
         finer.refine()
         return finer
 
@@ -107,6 +112,10 @@ class Alignment:
         self.to_query = self.to_query @ np.linalg.inv(to_grid) @ correction @ to_grid
         shifts[inside] = np.where(tracked[:, None], ends - moved(starts, correction), np.nan)
         return shifts
+
+
+def _blurred(grey: np.ndarray, blur: float) -> np.ndarray:
+    return cv2.GaussianBlur(grey.astype(np.float32), (0, 0), blur) if blur else grey
 
 
 def _evenly_lit(grey: np.ndarray) -> np.ndarray:

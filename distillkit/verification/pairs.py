@@ -7,9 +7,7 @@ import numpy as np
 from distillkit.verification.features import Features
 from distillkit.verification.geometry import locate, locate_whole
 from distillkit.verification.picture import WHOLE, Picture
-from distillkit.verification.proof import Proof, prove, prove_plain
-
-DOUBTFUL = 0.25
+from distillkit.verification.proof import DOUBTFUL, Proof, prove, prove_plain
 
 
 def verify(

@@ -9,10 +9,11 @@ from distillkit.verification.alignment import Alignment, clipped
 from distillkit.verification.frames import FrameTest
 from distillkit.verification.picture import CONTENT_CELLS, CORNERS, Picture, cells_in, clockwise, moved, warped
 from distillkit.verification.regions import corners_of, seams
-from distillkit.verification.tiles import TEXTURED, Tiles, weighted_quantile
+from distillkit.verification.tiles import TEXTURED, Tiles, lost_sharpness, weighted_quantile
 
 VERIFIED = 0.5  # the least score of a match
-SIDE, MIN_TILES, DIFFERS = 224, 4, 0.5
+DOUBTFUL = 0.25
+SIDE, MIN_TILES, DIFFERS, EXACT = 224, 4, 0.5, 0.99
 MIN_CONTENT = 0.1, 0.2  # a shared part smaller than this in both images is a logo or a sticker
 WEAK_SEAM, SEAM = 1.7, 2
 PHOTOGRAPH_SHOWS = 0.8
@@ -43,6 +44,10 @@ def prove(query: Picture, reference: Picture, matrix: np.ndarray) -> Proof:
         return Proof()
     shifts = alignment.refine()
     tiles = Tiles.of(alignment)
+    if tiles.quantile(0.5) < EXACT and any(blurs := lost_sharpness(alignment, tiles)):
+        alignment.blurs = blurs
+        shifts = alignment.refine()
+        tiles = Tiles.of(alignment)
     if tiles.agreeing.sum() < MIN_TILES or (region := _region(alignment, tiles)) is None:
         return Proof()
     edges = seams(query, alignment.matrix)
@@ -51,7 +56,7 @@ def prove(query: Picture, reference: Picture, matrix: np.ndarray) -> Proof:
     agreeing = _in_cells(tiles.agreeing, alignment.to_query), _in_cells(tiles.agreeing, alignment.to_reference)
     shared = max(query.content_share(agreeing[0]), reference.content_share(agreeing[1]))
     proof.score *= float(np.interp(shared, MIN_CONTENT, (0, 1)))
-    if proof.holds:
+    if proof.score > DOUBTFUL:
         frame = FrameTest(query, reference, alignment, tiles)
         proof.is_page = frame.is_page
         if (excess := frame.excess()) > 1:
@@ -81,13 +86,14 @@ def _as_edit(query: Picture, alignment: Alignment, tiles: Tiles, shifts: np.ndar
     ]
     scene_goes_on = ((edges < WEAK_SEAM) & (np.array(agreeing_sides) > 0.4)).any()  # beyond the reference's edge
     log_odds = (
-        -2.0 * np.log(parallax + 0.02)
-        - 1.7 * np.log(1.002 - weighted_quantile(tiles.correlation, weights, 0.5))
-        + 1.5 * np.log(tiles.agreeing.sum())
-        + 3.8 * np.average(tiles.hull, weights=tiles.weight)
-        - 1.2 * np.log(min(_perspective(query, alignment, tiles), 0.5) + 0.05)
-        - 3.0 * scene_goes_on
-        - 21.3
+        -1.75 * np.log(parallax + 0.02)
+        - 1.65 * np.log(1.002 - weighted_quantile(tiles.correlation, weights, 0.5))
+        + 1.8 * np.log(tiles.agreeing.sum())
+        + 4.7 * np.average(tiles.hull, weights=tiles.weight)
+        - 1.1 * np.log(min(_perspective(query, alignment, tiles), 0.5) + 0.05)
+        - 3.4 * scene_goes_on
+        - 3.7 * tiles.shared_weight[tiles.hull].mean()  # faint texture cannot agree as well
+        - 19.3
     )
     return float(1 / (1 + np.exp(-log_odds / 3)))  # flattened, so that scores near 1 still differ
 
@@ -107,7 +113,7 @@ def _as_photograph(alignment: Alignment, tiles: Tiles, edges: np.ndarray) -> flo
     shown = clipped(moved(clipped(moved(CORNERS, alignment.matrix)), np.linalg.inv(alignment.matrix)))
     if (edges > SEAM).sum() < 2 or len(shown) < 3 or cv2.contourArea(shown) < PHOTOGRAPH_SHOWS:
         return 0
-    correlation = weighted_quantile(tiles.correlation, tiles.weight, 0.4)
+    correlation = tiles.quantile(0.4)
     return float(np.interp(correlation, PHOTOGRAPH_CORRELATIONS, PHOTOGRAPH_SCORES))
 
 

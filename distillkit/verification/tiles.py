@@ -10,7 +10,7 @@ import numpy as np
 from distillkit.verification.alignment import TILE, Alignment
 
 SMOOTHING = 1.1  # pixels
-BLURS = 1.6, 2.6  # tried on the sharper image, in case the other was blurred
+BLURS, BLUR_GAIN = (1.2, 2.4, 3.6, 5), 0.002
 AGREES, TEXTURED = 0.75, 0.2
 
 
@@ -40,19 +40,11 @@ class Tiles:
 
     @classmethod
     def of(cls, alignment: Alignment) -> Self:
-        images, inside = [alignment.query, alignment.reference], alignment.tiles_in_query()
-        fields = [gradients(image, SMOOTHING) for image in images]
-        best = cls._compare(fields[0], fields[1], inside)
-        sharper = int(_sharpness(fields[1]) > _sharpness(fields[0]))
-        for blur in BLURS:
-            fields[sharper] = gradients(images[sharper], blur)
-            if (blurred := cls._compare(fields[0], fields[1], inside)).mean() <= best.mean():
-                break
-            best = blurred
-        return best
+        fields = [gradients(image, SMOOTHING) for image in (alignment.query, alignment.reference)]
+        return cls.of_gradients(fields[0], fields[1], alignment.tiles_in_query())
 
     @classmethod
-    def _compare(cls, ours: np.ndarray, theirs: np.ndarray, inside: np.ndarray) -> Self:
+    def of_gradients(cls, ours: np.ndarray, theirs: np.ndarray, inside: np.ndarray) -> Self:
         """The two directions count alike. Otherwise any two lines of text would agree, for being lines."""
         means = tile_means(ours), tile_means(theirs)
         variances = [
@@ -64,6 +56,9 @@ class Tiles:
         correlations = covariance / np.sqrt(variances[0] * variances[1] + 1e-4)
         correlation = ((weights * correlations).sum(-1) / (weights.sum(-1) + 1e-6)).clip(-1, 1)
         return cls(correlation, weights.mean(-1) * inside, np.minimum(*textures).mean(-1) * inside)
+
+    def quantile(self, share: float) -> float:
+        return weighted_quantile(self.correlation, self.weight, share)
 
     def mean(self) -> float:
         return float((self.correlation.clip(min=0) * self.weight).sum() / (self.weight.sum() + 1e-6))
@@ -87,8 +82,20 @@ def hull_of(tiles: np.ndarray) -> np.ndarray:
     return mask > 0
 
 
-def _sharpness(field: np.ndarray) -> float:
-    """Most tiles' ratio of curvature to slope, which an overlay's hard edges leave as it is."""
-    slope = field[..., 0]
-    curvature = cv2.Sobel(slope, -1, 1, 0, ksize=1)
-    return float(np.median(tile_means(np.abs(curvature)) / (tile_means(np.abs(slope)) + 0.5)))
+def lost_sharpness(alignment: Alignment, tiles: Tiles) -> tuple[float, float]:
+    """The blurs, for the query and the reference, that make the sharper one most like the other."""
+    images, inside = (alignment.query, alignment.reference), alignment.tiles_in_query()
+    for sharper in (1, 0):
+        best, before = 0.0, tiles
+        other = gradients(images[1 - sharper], SMOOTHING)
+        for blur in BLURS:
+            tried = Tiles.of_gradients(gradients(images[sharper], np.hypot(SMOOTHING, blur)), other, inside)
+            # Different words also agree more once they are blurred, but the letterhead then agrees less.
+            if tried.mean() <= before.mean() + BLUR_GAIN or tried.quantile(0.9) < before.quantile(0.9) - BLUR_GAIN:
+                break
+            best, before = blur, tried
+        if best:
+            # Below its blur, the blurred image holds only noise.
+            own, others = float(np.hypot(best, best / 2)), best / 2
+            return (others, own) if sharper else (own, others)
+    return 0, 0
