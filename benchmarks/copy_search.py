@@ -3,6 +3,7 @@
 import json
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -11,11 +12,17 @@ import distillkit
 from distillkit.data.layouts import read_copies
 from distillkit.data.listing import find_images
 
+LAYOUTS = "screenshot", "collage", "inset", "photograph"
+
 
 def missed_from_top_10(index, queries):
-    """By the whole query's embedding, which is what a better model improves."""
-    found = index.search_embeddings(index.model.embed(queries), 10)
-    return sum(len(set(query.labels) - {match["path"] for match in matches}) for query, matches in zip(queries, found))
+    """By the whole query's embedding, as "missed/sources". Layouts count apart, since regions find their sources."""
+    found, missed, sources = index.search_embeddings(index.model.embed(queries), 10), Counter(), Counter()
+    for query, matches in zip(queries, found):
+        kind = "layouts" if any(name in "".join(query.edits) for name in LAYOUTS) else "others"
+        missed[kind] += len(set(query.labels) - {match["path"] for match in matches})
+        sources[kind] += len(query.labels)
+    return {kind: f"{missed[kind]}/{sources[kind]}" for kind in sources}
 
 
 def verified(index, queries, sources):

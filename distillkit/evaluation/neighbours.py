@@ -65,8 +65,18 @@ def _nearest_in_torch(queries: np.ndarray, gallery: np.ndarray, k: int) -> np.nd
 
 def two_nearest_codes(queries: np.ndarray, gallery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For rows of packed bits: the Hamming distances to the two nearest, and their rows."""
-    if not _openmp_clashes():
-        return import_faiss().knn_hamming(queries, gallery, 2)
+    if _openmp_clashes():
+        return _two_nearest_in_numpy(queries, gallery)
+    faiss = import_faiss()
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)  # for so little work, waking others takes longer; it holds for this thread only
+    try:
+        return faiss.knn_hamming(queries, gallery, 2)
+    finally:
+        faiss.omp_set_num_threads(threads)
+
+
+def _two_nearest_in_numpy(queries: np.ndarray, gallery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distances = np.bitwise_count(queries.view(np.uint64)[:, None] ^ gallery.view(np.uint64)).sum(2)
     rows = np.argsort(distances, 1, kind="stable")[:, :2]
     return np.take_along_axis(distances, rows, 1), rows

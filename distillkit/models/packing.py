@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class PackedConv(nn.Conv2d):
-    _packed: tuple[torch.Size, Tensor] | None = None  # the best layout depends on the input's shape
+    _packed: tuple[torch.Size, Tensor] | None = None  # the best layout depends on the images' shape
     _works = True  # the operators are private to torch, so any release may rename them or change their arguments
 
     def forward(self, input: Tensor) -> Tensor:
@@ -24,9 +24,9 @@ class PackedConv(nn.Conv2d):
     def _packed_forward(self, input: Tensor) -> Tensor:
         geometry = self.padding, self.stride, self.dilation, self.groups
         # torch.compile emits these two operators for a frozen convolution, but takes seconds to start.
-        if not (packed := self._packed) or packed[0] != input.shape:
+        if not (packed := self._packed) or packed[0] != input.shape[1:]:
             weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, input.shape)
-            packed = self._packed = input.shape, weight
+            packed = self._packed = input.shape[1:], weight
         return torch.ops.mkldnn._convolution_pointwise(input, packed[1], self.bias, *geometry, "none", [], "")
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from distillkit.errors import UnreadableImage
 from distillkit.search.store import Store
 from distillkit.threads import map_ahead
 from distillkit.verification.features import VERSION, Features
+from distillkit.verification.one_thread import opencv_on_one_thread
 from distillkit.verification.references import read_picture
 
 AT_ONCE = 256
@@ -20,7 +21,7 @@ def update_features(store: Store) -> None:
         store.set("features", VERSION.decode())
         missing = store.lacking_features()
     waiting: list[tuple[str, bytes]] = []
-    with progress("finding features", len(missing), shown=len(missing) > 16) as advance:
+    with opencv_on_one_thread(), progress("finding features", len(missing), shown=len(missing) > 16) as advance:
         for count, found in enumerate(map_ahead(_features_of, missing), 1):
             waiting += filter(None, [found])
             if len(waiting) == AT_ONCE or count == len(missing):

@@ -23,6 +23,7 @@ from distillkit.search.reader import IndexedImages, Reader, Replaced
 from distillkit.search.sources import search_verified
 from distillkit.search.store import Store
 from distillkit.threads import map_ahead
+from distillkit.verification.one_thread import opencv_on_one_thread
 
 USUAL_MATCHES = 5
 
@@ -215,4 +216,5 @@ class Index:
                     "pass --verify to list proven copies, or give a threshold, or run `distillkit calibrate` first"
                 )
             threshold = calibrated["score"]
-        return Duplicates(IndexedImages(self._reader, model), threshold, verify).find()
+        with opencv_on_one_thread():
+            return Duplicates(IndexedImages(self._reader, model), threshold, verify).find()

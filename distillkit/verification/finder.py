@@ -16,18 +16,18 @@ from distillkit.errors import UnreadableImage
 from distillkit.models.base import Model
 from distillkit.verification import regions
 from distillkit.verification.features import SIDE, Features
+from distillkit.verification.one_thread import opencv_on_one_thread
 from distillkit.verification.pairs import verify
 from distillkit.verification.picture import WHOLE, Picture, cells_in
 from distillkit.verification.proof import Proof
 from distillkit.verification.references import Candidate, Changed, References
 from distillkit.verification.slanted import quadrilaterals, straightened
 
-SHORTLIST, REGION_SHORTLIST = 64, 16
+DEEP = 64  # candidates, from each of two shortlists, for a query that nothing else explains
 # How many candidates may fail in a row before a shortlist is left.
 PATIENCE, REGION_PATIENCE, PATIENCE_AFTER_MATCH = 4, 3, 2
 CLEAR_MATCH = 0.75  # a lower score may be a second shot, with the source further down the list
 REGIONS_AT_ONCE = 4
-MIN_UNEXPLAINED = 0.03
 OPEN, OPEN_AFTER_MATCH = 0.3, 0.6  # the share of a region that must be unexplained content
 MARGIN = 0.05
 SMALL_REGION = 0.15  # of the query's area
@@ -55,7 +55,8 @@ class Findings:
 
 
 def find_sources(image: Image.Image, digest: str | None, model: Model, references: References) -> Findings:
-    return _Search(Picture(image), model, references).run(digest)
+    with opencv_on_one_thread():
+        return _Search(Picture(image), model, references).run(digest)
 
 
 class _Search:
@@ -69,11 +70,11 @@ class _Search:
     def run(self, digest: str | None) -> Findings:
         if digest and self.references.with_digest(digest):
             self._record(Candidate("", digest), Proof(1))
-        [whole] = self._shortlists([self.query.image], SHORTLIST)
+        [whole] = self._shortlists([self.query.image])
         first, shortlist, again = tee(whole, 3)
         self.findings.nearest = next(first, None)
         self._walk(shortlist, PATIENCE)
-        if self.unexplained.mean() >= MIN_UNEXPLAINED:
+        if not self.findings.matches() or regions.patches(self.unexplained):
             self._search_regions()
         if not self.findings.matches():
             self._search_slanted()
@@ -83,7 +84,9 @@ class _Search:
 
     def _search_regions(self) -> None:
         clear, faint = regions.rectangles(self.query)
-        self._search_boxes(clear)
+        for box in clear:
+            if self._is_open(box) and regions.has_seams(self.query, box):
+                self._search_boxes([box])
         self._search_boxes(regions.patches(self.unexplained))
         for boxes in (faint, regions.windows(self.query)):
             if self._may_hold_more():
@@ -102,7 +105,7 @@ class _Search:
         for to_query in quadrilaterals(self.query):
             straight = straightened(self.query, to_query)
             features = Features.of(straight)
-            for candidate in islice(self._shortlists([straight.image], REGION_SHORTLIST)[0], REGION_PATIENCE):
+            for candidate in islice(self._shortlists([straight.image])[0], REGION_PATIENCE):
                 self._compare(candidate, features, to_query)
             if self.findings.matches():
                 return
@@ -111,28 +114,28 @@ class _Search:
         """Small crops, and images on their side, lie far from their sources in the embedding."""
         image = self.query.image
         views = [regions.zoomed_out(image, self.model.spec.preprocessing.size), *map(image.transpose, TURNS)]
-        zoomed, *turned = self._shortlists(views, SHORTLIST)
+        zoomed, *turned = self._shortlists(views)
         for candidates in turned:
             self._walk(candidates, REGION_PATIENCE)
         if not self.findings.matches():
-            self._walk(chain.from_iterable(islice(zip(shortlist, zoomed), SHORTLIST)), 2 * SHORTLIST)
+            self._walk(chain.from_iterable(islice(zip(shortlist, zoomed), DEEP)), 2 * DEEP)
 
-    def _shortlists(self, images: Sequence[Image.Image], length: int) -> list[Iterator[Candidate]]:
-        return self.references.shortlists(self.model.embed_decoded(images), length)
+    def _shortlists(self, images: Sequence[Image.Image]) -> list[Iterator[Candidate]]:
+        return self.references.shortlists(self.model.embed_decoded(images))
 
     def _search_boxes(self, boxes: Iterable[np.ndarray]) -> None:
-        def is_open(box: np.ndarray) -> bool:
-            least = OPEN_AFTER_MATCH if self.findings.matches() else OPEN
-            return bool(self.unexplained[cells_in(regions.corners_of(box))].mean() >= least)
-
-        waiting = (box for box in boxes if regions.overlap(box, self.tried_boxes).max() < 0.8 and is_open(box))
+        waiting = (box for box in boxes if regions.overlap(box, self.tried_boxes).max() < 0.8 and self._is_open(box))
         while batch := list(islice(waiting, REGIONS_AT_ONCE)):
             self.tried_boxes = np.vstack([self.tried_boxes, *batch])
             crops = [self.query.crop(box) for box in batch]
-            for box, crop, shortlist in zip(batch, crops, self._shortlists(crops, REGION_SHORTLIST)):
+            for box, crop, shortlist in zip(batch, crops, self._shortlists(crops)):
                 best = list(islice(shortlist, REGION_PATIENCE))
-                if is_open(box) and not self._walk(chain(best, shortlist), REGION_PATIENCE):
+                if self._is_open(box) and not self._walk(chain(best, shortlist), REGION_PATIENCE):
                     self._look_closer(box, crop, best)
+
+    def _is_open(self, box: np.ndarray) -> bool:
+        least = OPEN_AFTER_MATCH if self.findings.matches() else OPEN
+        return bool(self.unexplained[cells_in(regions.corners_of(box))].mean() >= least)
 
     def _look_closer(self, box: np.ndarray, crop: Image.Image, shortlist: list[Candidate]) -> None:
         """The whole query's features are too coarse for a small region."""

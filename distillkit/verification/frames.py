@@ -10,7 +10,7 @@ import numpy as np
 
 from distillkit.verification.alignment import Alignment
 from distillkit.verification.picture import Picture, moved, warped
-from distillkit.verification.regions import NO_SEAM, area_of, overlap, placing, rectangles, seams
+from distillkit.verification.regions import NO_SEAM, area_of, has_seams, overlap, placing, rectangles, seams
 from distillkit.verification.tiles import Tiles, gradients, hull_of, tile_means
 
 SIDE = 480  # words must be told apart
@@ -61,7 +61,8 @@ class FrameTest:
         """Both have a rectangle in one place, with another picture or text in it, and none as large that agrees."""
         tiles, alignment = self.tiles, self.alignment
         others = (tiles.weight > 0) & ~tiles.agreeing
-        if (tiles.weight * others).sum() < MIN_WINDOW / 2 * tiles.weight.size:
+        block = cv2.morphologyEx((tiles.hull & ~tiles.agreeing).astype(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3)))
+        if (tiles.weight * block).sum() < MIN_WINDOW / 2 * tiles.weight.size:
             return 0
         places = moved(alignment.tile_centres().reshape(-1, 2), alignment.to_reference).reshape(*others.shape, 2)
         differing, agreeing = [], []
@@ -87,7 +88,8 @@ class FrameTest:
     def _is_window(self, box: np.ndarray) -> bool:
         """Whether the query has the reference's rectangle too. Any horizon makes one in a corner, so that is none."""
         sides = seams(self.query, self.alignment.matrix @ placing(box))
-        return bool(np.isfinite(sides[:2] + sides[2:]).any() and not (sides < NO_SEAM).any())
+        has_opposite_sides = np.isfinite(sides[:2] + sides[2:]).any()
+        return bool(has_opposite_sides and not (sides < NO_SEAM).any() and has_seams(self.reference, box))
 
     def _ink(self, picture: Picture, to_picture: np.ndarray) -> np.ndarray:
         spread = cv2.morphologyEx(picture.grey, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))

@@ -13,7 +13,7 @@ from distillkit.errors import UnreadableImage
 from distillkit.verification.features import Features
 from distillkit.verification.picture import DECODE_SIZE, Picture
 
-CACHED_FEATURES = LONGEST_SHORTLIST = 4096
+SHORTLIST, LONGEST_SHORTLIST, CACHED_FEATURES = 16, 4096, 4096
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class References(ABC):
     @abstractmethod
     def with_digest(self, digest: str) -> list[Candidate]: ...
 
-    def shortlists(self, vectors: np.ndarray, length: int) -> list[Iterator[Candidate]]:
-        """Each has identical files once, and goes on beyond that length if it is read so far."""
-        return [self._extended(*row, length) for row in zip(vectors, self.nearest(vectors, length))]
+    def shortlists(self, vectors: np.ndarray) -> list[Iterator[Candidate]]:
+        """Each has identical files once, and is fetched longer as it is read."""
+        return [self._extended(*row) for row in zip(vectors, self.nearest(vectors, SHORTLIST))]
 
-    def _extended(self, vector: np.ndarray, found: list[Candidate], length: int) -> Iterator[Candidate]:
-        seen = set()
+    def _extended(self, vector: np.ndarray, found: list[Candidate]) -> Iterator[Candidate]:
+        seen, length = set(), SHORTLIST
         while True:
             for candidate in found:
                 if candidate.content not in seen:

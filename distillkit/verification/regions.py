@@ -13,7 +13,7 @@ MIN_OUTLINE, CLEAR_OUTLINE = 0.6, 0.85  # shares of a box's sides
 MIN_SIDE, MAX_ASPECT = 0.1, 3
 MOST_RECTANGLES, MOST_FAINT = 24, 6
 WINDOWS = 1, 0.55  # of the shorter side
-MOST_ALONG, SOLID_CELLS = 8, 8
+MOST_ALONG, SOLID_CELLS = 8, 7
 SEAM_REACH, SEAM_SAMPLES, NO_SEAM = 0.06, (64, 25), 1.3
 
 
@@ -57,12 +57,15 @@ def rectangles(picture: Picture) -> tuple[list[np.ndarray], list[np.ndarray]]:
     clear: list[np.ndarray] = []
     faint: list[np.ndarray] = []
     while len(boxes) and len(clear) + len(faint) < MOST_RECTANGLES:
-        # Rough texture outlines any box, but gives it no seams.
-        is_clear = outlines[0] > CLEAR_OUTLINE and not (seams(picture, placing(boxes[0])) < NO_SEAM).any()
-        (clear if is_clear else faint).append(boxes[0])
+        (clear if outlines[0] > CLEAR_OUTLINE else faint).append(boxes[0])
         is_other = overlap(boxes[0], boxes) < 0.7
         boxes, outlines = boxes[is_other], outlines[is_other]
     return clear, faint[:MOST_FAINT]
+
+
+def has_seams(picture: Picture, box: np.ndarray) -> bool:
+    """Rough texture outlines any box, but gives it no seams."""
+    return not (seams(picture, placing(box)) < NO_SEAM).any()
 
 
 def _lines(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
