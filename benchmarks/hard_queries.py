@@ -6,6 +6,7 @@ Beside photos, it holds text pages and screenshots that share their frames.
 
 import csv
 import io
+from functools import partial
 from pathlib import Path
 
 import click
@@ -36,8 +37,8 @@ def recolour(rng, image, _):
     return image
 
 
-def jpeg(rng, image, _):
-    image.save(file := io.BytesIO(), "JPEG", quality=int(rng.integers(8, 45)))
+def jpeg(rng, image, _, qualities=(8, 45)):
+    image.save(file := io.BytesIO(), "JPEG", quality=int(rng.integers(*qualities)))
     return Image.open(file).convert("RGB")
 
 
@@ -46,6 +47,18 @@ def text(rng, image, _):
     for _ in range(rng.integers(1, 3)):
         place = tuple(rng.random(2) * (0.3, 0.85) * image.size)
         ImageDraw.Draw(image).text(place, random_words(rng, 3), colour(rng), font, stroke_width=1)
+    return image
+
+
+def captions(rng, image, _):
+    image, height = image.copy(), image.height
+    draw = ImageDraw.Draw(image)
+    if rng.random() < 0.4:
+        top = rng.uniform(0, 0.75) * height
+        draw.rectangle((0, top, image.width, top + height * rng.uniform(0.15, 0.25)), colour(rng))
+    for _ in range(rng.integers(1, 4)):
+        place, font = rng.random(2) * (0.3, 0.85) * image.size, ImageFont.load_default(height * rng.uniform(0.08, 0.18))
+        draw.text(tuple(place), random_words(rng, 3).upper(), colour(rng), font, stroke_width=2, stroke_fill="black")
     return image
 
 
@@ -111,6 +124,11 @@ EDITS = {
 }
 
 
+HEAVY = {"captions": captions, "jpeg": partial(jpeg, qualities=(5, 25))} | {
+    name: EDITS[name] for name in ("crop", "rotate", "recolour")
+}
+
+
 def text_page(rng):
     """A letter under a letterhead that all of them share."""
     page, frame = Image.new("RGB", (850, 1100), "white"), np.random.default_rng(0)
@@ -128,12 +146,12 @@ def post(rng, picture):
     return LAYOUTS["screenshot"](np.random.default_rng(rng.integers(3)), [ImageOps.fit(picture, (400, 300))])
 
 
-def queries_of(rng, picture, others, backdrop):
+def queries_of(rng, picture, others, backdrop, edits):
     """Each with its edits, and how many of the others it shows."""
     for _ in range(2):
-        names, image = rng.choice(list(EDITS), rng.integers(1, 4), replace=False), picture
+        names, image = rng.choice(list(edits), rng.integers(1, 4), replace=False), picture
         for name in names:
-            image = EDITS[name](rng, image, backdrop)
+            image = edits[name](rng, image, backdrop)
         yield ImageOps.contain(image, (320, 320)) if max(image.size) > 320 else image, "+".join(names), 0
     name = rng.choice([*LAYOUTS, "photograph"])
     if name == "photograph":
@@ -149,7 +167,8 @@ def queries_of(rng, picture, others, backdrop):
 @click.argument("originals", type=click.Path(exists=True))
 @click.argument("out", type=Path)
 @click.option("--seed", default=0)
-def main(originals, out, seed):
+@click.option("--heavy", is_flag=True, help="Fewer kinds of edit, with large captions and very rough JPEG.")
+def main(originals, out, seed, heavy):
     rng, rows = np.random.default_rng(seed), [("query", "reference", "edits")]
     for name in ("references", "queries"):
         (out / name).mkdir(parents=True)
@@ -167,7 +186,9 @@ def main(originals, out, seed):
             picture.save(out / "references" / name, quality=95)
         near = [(number + step) % len(pictures) for step in range(1, max(GRIDS))]
         backdrop = pictures[(number + 1) % absent]
-        for image, edits, more in queries_of(rng, picture, [pictures[other] for other in near], backdrop):
+        for image, edits, more in queries_of(
+            rng, picture, [pictures[n] for n in near], backdrop, HEAVY if heavy else EDITS
+        ):
             add(image, [name, *(names[other] for other in near[:more])], edits)
     for number in range(2 * PAGES):
         blots = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize((400, 300), Image.BICUBIC)

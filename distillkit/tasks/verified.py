@@ -19,8 +19,8 @@ from distillkit.tasks.scorer import Scorer
 from distillkit.threads import map_ahead
 from distillkit.verification.finder import Findings, find_sources
 from distillkit.verification.picture import DECODE_SIZE
-from distillkit.verification.proof import VERIFIED
 from distillkit.verification.references import Candidate, References
+from distillkit.verification.scores import VERIFIED
 
 
 class _Gallery(References):

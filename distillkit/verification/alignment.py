@@ -72,6 +72,19 @@ class Alignment:
         """Whether the two pictures lie edge to edge."""
         return bool(np.abs(moved(CORNERS, self.matrix) - CORNERS).max() < SAME_PLACE)
 
+    def distortion(self, tiles: np.ndarray) -> tuple[float, float]:
+        """By how many pixels these tiles lie off the best affine map, and off the best with no turn or shear."""
+        centres = self.tile_centres()[tiles]
+        sources = np.column_stack([centres * self.size, np.ones(len(centres))])
+        targets = moved(centres, self.to_query) * self.query_source.shape[::-1]
+        affine = np.linalg.lstsq(sources, targets)[0]
+        upright = np.zeros((3, 2))
+        for axis in (0, 1):
+            upright[[axis, 2], axis] = np.linalg.lstsq(sources[:, [axis, 2]], targets[:, axis])[0]
+        scale = np.sqrt(abs(np.linalg.det(affine[:2]))) + 1e-9
+        misses = [np.linalg.norm(sources @ fitted - targets, axis=1).mean() / scale for fitted in (affine, upright)]
+        return float(misses[0]), float(misses[1])
+
     def finer(self, query: Picture, reference: Picture, side: float) -> Self:
         """The same part, with more pixels if the pictures have them."""
         finer = (not any(self.blurs) and self.of(query, reference, self.matrix, side)) or replace(self)

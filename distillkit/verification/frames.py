@@ -17,7 +17,7 @@ SIDE = 480  # words must be told apart
 PAPER_OF_INK, PAPER_SHARE, INK_LEVELS, INK_SAMPLES = 0.06, 0.3, 64, 32
 INK_SHARES, MOST_REPLACED = (0.55, 0.8), (0.55, 0.1)  # the more ink, the less may be replaced
 EDGE_LEVELS, HAS_EDGES, SAME_DIRECTION, KEPT = 6, 0.08, 0.85, 0.72
-ADDED_WEIGHT = 0.4
+ADDED_WEIGHT, UPRIGHT_PIXELS = 0.4, 1
 EXACT, MOST_ON_WALLPAPER = 0.9, 0.08
 MIN_WINDOW, MOST_IN_WINDOW, MOST_IN_PAGE = 0.04, 0.7, 0.15
 APART, LARGER = 0.05, 1.1
@@ -32,6 +32,8 @@ class FrameTest:
 
     def excess(self) -> float:
         """How many times more is replaced than a copy may have. Above 1, they share a frame and no more."""
+        if self.alignment.distortion(self.tiles.hull)[1] > UPRIGHT_PIXELS:  # scans lie askew, but screenshots never do
+            return self._in_page()
         return max(self._in_page(), self._on_wallpaper(), self._in_window())
 
     @property
