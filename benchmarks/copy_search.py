@@ -55,7 +55,7 @@ def verified(index, queries, sources):
 def main(model, sets, folder, distractors, no_verify):
     """Each of COPIES has the `copies` layout, with queries and their ground truth."""
     for root in sets:
-        items = read_copies(root.absolute())
+        items = read_copies(root.resolve())
         names = {Path(item.key).name for item in items}
         others = [path for place in distractors for path in find_images(place) if Path(path).name not in names]
         references = [Path(item.key).resolve() for item in items if item.role == "gallery"]

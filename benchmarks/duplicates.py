@@ -24,7 +24,7 @@ def write_crops(photos, folder, count):
     copied = set(rng.choice(originals, count - originals, replace=False).tolist())
     for number in range(originals):
         quarter, place = divmod(number, len(photos))
-        photo, corner = distillkit.load_image(photos[place], 480), np.array(divmod(quarter, 2))
+        photo, corner = distillkit.load_image(photos[place], 480), np.array(divmod(quarter, 2), float)
         crop = ImageOps.contain(
             photo.crop((*(corner * photo.size // 2), *((corner + 1) * photo.size // 2))), (320, 320)
         )

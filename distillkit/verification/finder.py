@@ -16,6 +16,7 @@ from distillkit.errors import UnreadableImage
 from distillkit.models.base import Model
 from distillkit.verification import regions
 from distillkit.verification.features import SIDE, Features
+from distillkit.verification.geometry import MIN_INLIERS
 from distillkit.verification.one_thread import opencv_on_one_thread
 from distillkit.verification.pairs import verify
 from distillkit.verification.picture import WHOLE, Picture, cells_in
@@ -27,6 +28,7 @@ DEEP = 64  # candidates, from each of two shortlists, for a query that nothing e
 # How many candidates may fail in a row before a shortlist is left.
 PATIENCE, REGION_PATIENCE, PATIENCE_AFTER_MATCH = 4, 3, 2
 CLEAR_MATCH = 0.75  # a lower score may be a second shot, with the source further down the list
+INLIERS_AFTER_MATCH = 16  # another version of that picture has many more than a look-alike
 REGIONS_AT_ONCE = 4
 OPEN, OPEN_AFTER_MATCH = 0.3, 0.6  # the share of a region that must be unexplained content
 MARGIN = 0.05
@@ -147,13 +149,14 @@ class _Search:
 
     def _walk(self, shortlist: Iterable[Candidate], patience: int) -> bool:
         """Returns whether it found a new match."""
+        min_inliers = MIN_INLIERS
         known, failed = len(self.findings.matches()), set[str]()
         for candidate in shortlist:
             if candidate.content not in self.by_content:
-                self._compare(candidate, self.features)
+                self._compare(candidate, self.features, WHOLE, min_inliers)
             proof = self.by_content.get(candidate.content, Proof())
             if proof.score >= CLEAR_MATCH:
-                patience = PATIENCE_AFTER_MATCH
+                patience, min_inliers = PATIENCE_AFTER_MATCH, INLIERS_AFTER_MATCH
             if proof.holds:
                 failed.clear()
             else:
@@ -162,15 +165,17 @@ class _Search:
                 break
         return len(self.findings.matches()) > known
 
-    def _compare(self, candidate: Candidate, features: Features, to_query: np.ndarray = WHOLE) -> None:
+    def _compare(
+        self, candidate: Candidate, features: Features, to_query: np.ndarray, min_inliers: int = MIN_INLIERS
+    ) -> None:
         """`to_query` places the part of the query that the features are of."""
         if self.by_content.get(candidate.content, Proof()).holds:
             return
         for twin in chain([candidate], self._twins(candidate)):  # any of them that can be read will do
             if twin not in self.findings.unreadable:
                 with self.findings.noting_unreadable(twin):
-                    pictures = partial(self._pictures, twin)
-                    return self._record(twin, verify(features, self.references.features(twin), pictures, to_query))
+                    theirs, pictures = self.references.features(twin), partial(self._pictures, twin)
+                    return self._record(twin, verify(features, theirs, pictures, to_query, min_inliers))
 
     def _pictures(self, candidate: Candidate) -> tuple[Picture, Picture]:
         return self.query, self.references.picture(candidate)

@@ -15,11 +15,11 @@ MIRROR = np.array([[-1.0, 0, 1], [0, 1, 0], [0, 0, 1]])
 MAX_SHAPE_CHANGE, SAME_THUMBNAIL, PLAIN_THUMBNAIL = 1.1, 0.9, 3
 
 
-def locate(query: Features, reference: Features) -> np.ndarray | None:
+def locate(query: Features, reference: Features, min_inliers: int = MIN_INLIERS) -> np.ndarray | None:
     """The 3 x 3 matrix that takes the reference's points to the query's, if enough features agree on one."""
-    if min(len(query.codes), len(reference.codes)) < MIN_INLIERS:
+    if min(len(query.codes), len(reference.codes)) < min_inliers:
         return None
-    best, most = None, MIN_INLIERS - 1
+    best, most = None, min_inliers - 1
     tries = [(_pairs(query.codes, reference.codes), np.eye(3)), (_pairs(query.mirrored_codes, reference.codes), MIRROR)]
     for (ours, theirs), flip in sorted(tries, key=lambda attempt: -len(attempt[0][0])):
         if len(ours) <= most:

@@ -5,16 +5,20 @@ from collections.abc import Callable
 import numpy as np
 
 from distillkit.verification.features import Features
-from distillkit.verification.geometry import locate, locate_whole
+from distillkit.verification.geometry import MIN_INLIERS, locate, locate_whole
 from distillkit.verification.picture import WHOLE, Picture
 from distillkit.verification.proof import DOUBTFUL, Proof, prove, prove_plain
 
 
 def verify(
-    ours: Features, theirs: Features, pictures: Callable[[], tuple[Picture, Picture]], to_query: np.ndarray = WHOLE
+    ours: Features,
+    theirs: Features,
+    pictures: Callable[[], tuple[Picture, Picture]],
+    to_query: np.ndarray = WHOLE,
+    min_inliers: int = MIN_INLIERS,
 ) -> Proof:
     """`pictures` reads the query and the reference. If `ours` are of a part of the query, `to_query` places it."""
-    matrix, whole = locate(ours, theirs), locate_whole(ours, theirs)
+    matrix, whole = locate(ours, theirs, min_inliers), locate_whole(ours, theirs)
     if matrix is None and whole is None:
         return Proof()
     query, reference = pictures()
