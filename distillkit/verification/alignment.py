@@ -24,6 +24,13 @@ def clipped(polygon: np.ndarray) -> np.ndarray:
     return (corners[:, 0] / 1000).clip(0, 1) if area > 0 and corners is not None else CORNERS[:0]
 
 
+def shown_share(matrix: np.ndarray) -> float:
+    """How much of an image the matrix places within the other."""
+    if len(within := clipped(moved(CORNERS, matrix))) < 3:
+        return 0
+    return float(cv2.contourArea(moved(within, np.linalg.inv(matrix))))
+
+
 @dataclass
 class Alignment:
     """The grid is upright in the reference. The matrices take shares of the grid to shares of each picture."""

@@ -156,7 +156,8 @@ class _Search:
                 self._compare(candidate, self.features, WHOLE, min_inliers)
             proof = self.by_content.get(candidate.content, Proof())
             if proof.score >= CLEAR_MATCH:
-                patience, min_inliers = PATIENCE_AFTER_MATCH, INLIERS_AFTER_MATCH
+                patience = PATIENCE_AFTER_MATCH
+                min_inliers = MIN_INLIERS if regions.patches(self.unexplained) else INLIERS_AFTER_MATCH
             if proof.holds:
                 failed.clear()
             else:

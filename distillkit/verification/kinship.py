@@ -9,12 +9,14 @@ import numpy as np
 from distillkit.verification.alignment import Alignment
 from distillkit.verification.differences import differences
 from distillkit.verification.pairs import verify
-from distillkit.verification.picture import Picture, cells_in
+from distillkit.verification.picture import WHOLE, Picture, cells_in
 from distillkit.verification.proof import Proof
 from distillkit.verification.references import Candidate, References
 from distillkit.verification.regions import seams
 
-MOST, NEARLY_ALL = 0.6, 0.9  # of an image's content
+# People delete duplicates, so they need more proof than a source does.
+DUPLICATE, MIN_INLIERS, MIN_OVERLAP = 0.7, 12, 0.88
+NEARLY_ALL = 0.95  # of an image's content
 CLEAR_SEAM = 2.5
 PAGE_SIDE = 1024
 
@@ -32,8 +34,8 @@ def link_between(first: Candidate, second: Candidate, references: References) ->
     def pictures() -> tuple[Picture, Picture]:
         return references.picture(first), references.picture(second)
 
-    proof = verify(references.features(first), references.features(second), pictures)
-    if not proof.holds or (proof.is_page and _is_altered(*pictures(), proof)):
+    proof = verify(references.features(first), references.features(second), pictures, WHOLE, MIN_INLIERS, MIN_OVERLAP)
+    if proof.score < DUPLICATE or (proof.is_page and _is_altered(*pictures(), proof)):
         return None
     link, keys = Link(first.key, second.key, proof.score), (first.key, second.key)
     regions, into = (proof.region, proof.region_in_reference), (proof.matrix, np.linalg.inv(proof.matrix))
@@ -41,7 +43,7 @@ def link_between(first: Candidate, second: Candidate, references: References) ->
     larger = int(np.argmin(shared))  # it has the most besides
     if shared[larger] >= NEARLY_ALL:
         return link
-    if shared[larger] < MOST and shared[1 - larger] < NEARLY_ALL:
+    if shared[1 - larger] < NEARLY_ALL:  # each shows what the other lacks, as two shots of a burst do
         return None
     if not (seams(pictures()[larger], into[larger]) > CLEAR_SEAM).any():
         return link._replace(crop=keys[1 - larger])

@@ -1,10 +1,8 @@
 """Two ways in which aligned pixels show a copy. Each gives a score from 0 to 1."""
 
-import cv2
 import numpy as np
 
-from distillkit.verification.alignment import Alignment, clipped
-from distillkit.verification.picture import CORNERS, moved
+from distillkit.verification.alignment import Alignment, shown_share
 from distillkit.verification.tiles import Tiles, weighted_quantile
 
 VERIFIED = 0.5  # the least score of a match
@@ -43,7 +41,6 @@ def as_edit(alignment: Alignment, tiles: Tiles, shifts: np.ndarray, seams: np.nd
 
 def as_photograph(alignment: Alignment, tiles: Tiles, seams: np.ndarray) -> float:
     """A photograph of a print or a screen aligns loosely, but shows the picture's edges and all between them."""
-    shown = clipped(moved(clipped(moved(CORNERS, alignment.matrix)), np.linalg.inv(alignment.matrix)))
-    if (seams > SEAM).sum() < 2 or len(shown) < 3 or cv2.contourArea(shown) < PHOTOGRAPH_SHOWS:
+    if (seams > SEAM).sum() < 2 or shown_share(alignment.matrix) < PHOTOGRAPH_SHOWS:
         return 0
     return float(np.interp(tiles.quantile(0.4), PHOTOGRAPH_CORRELATIONS, PHOTOGRAPH_SCORES))
