@@ -1,6 +1,7 @@
 """Commands that use a trained model."""
 
 import json
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +27,7 @@ def _provenance(index: str, opened: "distillkit.Index") -> dict[str, str]:
 
     spec = opened.model.spec
     model = f"{spec.backbone} at {spec.preprocessing.size} px, space {spec.space}, digest {opened.model_digest}"
-    return {"Index": printable(str(Path(index).absolute())), "Model": printable(model)}
+    return {"Index": printable(os.path.abspath(index)), "Model": printable(model)}
 
 
 @click.command()

@@ -107,7 +107,8 @@ def _read_queries(root: Path, truth: Path, references: set[str]) -> list[Item]:
         query = queries.setdefault(path, Item(path, source, "test", "query"))
         if bool(query.label) != bool(source):
             raise DistillkitError(f"{truth}, line {line}: one line gives {name!r} a reference, and another gives none")
-        kinds = (kind.strip().lower() for kind in re.split("[+,;|]", edits or "") if kind.strip())
+        names = re.split("[+,;|]", unicodedata.normalize("NFKC", edits or "").lower())
+        kinds = (kind.strip() for kind in names if kind.strip())
         query.edits = tuple(dict.fromkeys([*query.edits, *kinds]))
         if source:
             query.set_labels([*query.labels, source])

@@ -1,6 +1,7 @@
 """Pages that show what verification found, for someone who was not there."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from distillkit.verification.regions import placing
 
 SHOWN, SMALL = 360, 200
 MARK = (255, 0, 170)
+EDGE = np.ones((15, 15), np.uint8)  # along the region's outline, the surroundings always differ
 
 
 @dataclass
@@ -89,7 +91,7 @@ def _write(
 
 
 def _read(path: str) -> File:
-    name = printable(str(Path(path).absolute()))
+    name = printable(os.path.abspath(path))
     try:
         image = load_image(content := Path(path).read_bytes(), DECODE_SIZE)
     except OSError as error:
@@ -121,7 +123,7 @@ def _case(result: SearchResult) -> Case:
     if nearest := result.get("nearest"):
         other = _read(nearest["path"])
         title = (
-            "Could not be checked" if result["status"] == "unverified" else "The nearest image, which is not a source"
+            "Could not be checked" if result["status"] == "unverified" else "The nearest image; no copy of it was found"
         )
         case.exhibits.append(Exhibit(title, other, _shown(query, "query") | _shown(other, "indexed image")))
     for file in (query, *(exhibit.file for exhibit in case.exhibits)):
@@ -154,7 +156,7 @@ def _side_by_side(query: Picture, source: Picture, match: Match) -> dict[str, st
     marked = np.array(ImageOps.grayscale(ours).point(lambda level: 96 + level * 5 // 8).convert("RGB"))
     coarser = min(query.side * np.sqrt(cv2.contourArea(region)), source.side * np.sqrt(cv2.contourArea(source_region)))
     first, second = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (np.asarray(ours), theirs))
-    marked[differences(first, second, pixel=1.5 * SHOWN / max(coarser, 1)) & (inside > 0)] = MARK
+    marked[differences(first, second, pixel=1.5 * SHOWN / max(coarser, 1)) & (cv2.erode(inside, EDGE) > 0)] = MARK
     theirs[inside == 0] = 244
     shown = {
         "the copy": ours,
