@@ -193,6 +193,9 @@ def test_copies_merge_identical_originals_and_check_their_ground_truth(tmp_path)
         None,
     ]
     assert data.test.queries[0].edits == ("crop", "jpeg")
+    truth.write_text("query,reference\n20.png,10.png\n20.png,\n")
+    with pytest.raises(DistillkitError, match=r"line 3: one line gives '20\.png' a reference, and another gives none"):
+        read_copies(tmp_path)
     truth.write_text("query,reference\n20.png,10.png\n\n21.png,gone.png\n")
     with pytest.raises(DistillkitError, match=r"line 4: the reference 'gone\.png'"):
         load_splits(Data(layout="copies", root=tmp_path))
