@@ -63,7 +63,9 @@ def test_a_run_is_scored_again_and_resumes_from_its_checkpoint(stored):
 
 def test_an_index_answers_and_grows(stored):
     query = stored / "photos/class1/2.png"
-    assert Index(stored / "index").search(query)[0]["matches"][0]["path"] == "class1/2.png"
+    assert Index(stored / "index").search(query, verify=False)[0]["matches"][0]["path"] == "class1/2.png"
+    [result] = Index(stored / "index").search(query)  # its rows were imported, and name no files
+    assert (result["status"], result["nearest"]["path"]) == ("unverified", "class1/2.png")
     assert index(stored / "run/student", query, stored / "index")["entries"] == 19
 
 
@@ -215,4 +217,5 @@ def test_a_failed_overwrite_by_an_export_leaves_an_old_index_whole(stored):
     with pytest.raises(DistillkitError, match="none of the images"):
         index(stored / "student.onnx", stored / "bad.jpg", stored / "index", overwrite=True)
     assert snapshot(stored / "index").items() >= before.items()
-    assert Index(stored / "index").search(stored / "photos/class1/2.png")[0]["matches"][0]["path"] == "class1/2.png"
+    [result] = Index(stored / "index").search(stored / "photos/class1/2.png", verify=False)
+    assert result["matches"][0]["path"] == "class1/2.png"

@@ -6,6 +6,7 @@ from helpers import class_folders, flat_folder, picture, save
 from scipy.io import savemat
 
 from distillkit import DistillkitError
+from distillkit.data.layouts import read_copies
 from distillkit.data.readers import list_items
 from distillkit.data.sampling import ClassSampler, ImageSampler
 from distillkit.recipe.schema import Data

@@ -6,6 +6,7 @@ from helpers import RUNTIME, TINY, flat_folder, read_log, save
 from PIL import Image
 
 from distillkit import load_model, run
+from distillkit.tasks.query_layouts import LAYOUTS
 
 SIDE = 128
 
@@ -50,10 +51,11 @@ def test_the_copy_detector_learns(tmp_path):
     metrics = run(
         "best/copies-small",
         tmp_path / "run",
-        overrides | {"data.root": flat_folder(tmp_path / "photos", 120), "data.generated_queries": 60},
+        overrides | {"data.root": flat_folder(tmp_path / "photos", 120)},
     )
     losses, scores = [line["loss"] for line in read_log(tmp_path / "run")], metrics["retrieval"]
     assert np.mean(losses[-10:]) < 0.95 * np.mean(losses[:10])
-    assert scores["student"]["top1"] > 0.5  # of 29 originals
+    edited = [top1 for edit, top1 in scores["student"]["top1_by_edit"].items() if edit not in LAYOUTS]
+    assert np.mean(edited) > 0.5  # of 29 originals
     spec = load_model(tmp_path / "run/student").spec
     assert spec.extra_stages == (2, 3) and [part.type for part in spec.postprocess] == ["whiten", "background"]

@@ -69,7 +69,8 @@ def test_whitening_and_score_normalisation_survive_the_export(finished_copies, o
     index(finished_copies / "student", originals, tmp_path / "index")
     query = picture(101, size=(40, 40))
     ours, theirs = (
-        Index(tmp_path / "index", model).search(query)[0]["matches"] for model in (tmp_path / "a.onnx", None)
+        Index(tmp_path / "index", model).search(query, verify=False)[0]["matches"]
+        for model in (tmp_path / "a.onnx", None)
     )
     assert [match["score"] for match in ours] == pytest.approx([match["score"] for match in theirs], abs=1e-3)
     model = load_model(tmp_path / "a.onnx")

@@ -198,7 +198,7 @@ def test_a_plugin_can_pool_stages_and_normalise_scores(copies_recipe, originals,
     model = load_model(tmp_path / "run/student")
     assert model.spec.dim == sum(model.encoder.stage_channels()[1:]) and model.background.shape == (5, model.spec.dim)
     index(tmp_path / "run/student", originals, tmp_path / "index")
-    best = Index(tmp_path / "index").search((originals / "101.png").read_bytes())[0]["matches"][0]
+    best = Index(tmp_path / "index").search((originals / "101.png").read_bytes(), verify=False)[0]["matches"][0]
     assert best["path"].endswith("101.png") and abs(best["score"] - 1) > 0.01
 
 

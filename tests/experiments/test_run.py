@@ -165,13 +165,13 @@ def test_evaluate_with_an_own_gallery(finished, photos, tmp_path, monkeypatch):
 
 def test_copies_from_a_folder_of_originals(finished_copies):
     metrics = json.loads((finished_copies / "metrics.json").read_text())
-    assert list(metrics["retrieval"]) == ["teacher", "student", "untrained"]
+    assert list(metrics["retrieval"]) == ["teacher", "student", "untrained", "verified"]
     assert (metrics["data"]["train_images"], metrics["data"]["queries"], metrics["data"]["queries_without_source"]) == (
         21,
-        36,
-        8,
+        24,
+        5,
     )
-    assert {"crop", "jpeg"} < set(metrics["retrieval"]["student"]["top1_by_edit"])
+    assert {"crop", "screenshot"} < set(metrics["retrieval"]["student"]["top1_by_edit"])
     terms = [value for key, value in read_log(finished_copies)[0].items() if key.startswith("multi_head.")]
     assert len(terms) == 5 and sum(terms) == pytest.approx(read_log(finished_copies)[0]["loss"])
     student = load_model(finished_copies / "student")

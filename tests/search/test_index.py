@@ -183,12 +183,12 @@ def test_calibration_sets_the_false_match_rate_and_goes_stale(finished_copies, g
             cli("calibrate", out, flat_folder(tmp_path / "strangers", 200, 1000), "--false-match-rate", 0.1).exit_code
             == 0
         )
-        fresh = opened.search(picture(scene) for scene in range(2000, 2300))
+        fresh = opened.search((picture(scene) for scene in range(2000, 2300)), verify=False)
         assert 0.04 < np.mean([result["status"] == "match" for result in fresh]) < 0.17
-        copies = opened.search(picture(scene, size=(50, 45)) for scene in range(100, 120))
+        copies = opened.search((picture(scene, size=(50, 45)) for scene in range(100, 120)), verify=False)
         assert np.mean([f"{100 + n}.png" in str(result["matches"][:1]) for n, result in enumerate(copies)]) >= 0.9
         index(model, save(picture(7), gallery / "new.png"), out)
-        assert "stale_threshold" not in fresh[0] and opened.search(picture(1))[0]["stale_threshold"]
+        assert "stale_threshold" not in fresh[0] and opened.search(picture(1), verify=False)[0]["stale_threshold"]
 
 
 def test_duplicate_groups(finished, built, gallery):
