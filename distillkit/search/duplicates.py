@@ -85,7 +85,7 @@ class Duplicates:
             self._first_with[image.content] = image
             return False
         if self._is_intact(image):
-            self._add(Link(first.key, image.key, 1))
+            self._add(Link(first.key, image.key, 1.0))
         return True
 
     def _is_intact(self, image: Candidate) -> bool:

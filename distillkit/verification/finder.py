@@ -71,7 +71,7 @@ class _Search:
 
     def run(self, digest: str | None) -> Findings:
         if digest and self.references.with_digest(digest):
-            self._record(Candidate("", digest), Proof(1))
+            self._record(Candidate("", digest), Proof(1.0))
         [whole] = self._shortlists([self.query.image])
         first, shortlist, again = tee(whole, 3)
         self.findings.nearest = next(first, None)

@@ -195,7 +195,7 @@ def test_many_classes_are_sampled_around_the_batchs_own(step):
 def multi_head():
     torch.manual_seed(0)
     channels = (3, 4, 5, 6)
-    loss = losses.MultiHead(0.1, 0.15, 0.2, 0.25, 0.3, temperature=3, feature_dim=4)
+    loss = losses.MultiHead(0.1, 0.15, 0.2, 0.25, 0.3, temperature=3, feature_dim=4, margin=0.1)
     loss.setup(context_of(channels=channels))
     outputs = random_output(channels=channels), random_output(channels=channels)
     return loss.double(), step_of(*outputs, LABELS, ("student", "teacher"))
@@ -216,8 +216,8 @@ def test_the_multi_head_terms(multi_head):
             "soft1": 0.1 * soft(student[0], teacher[0], 3),
             "soft2": 0.15 * soft(student[1], teacher[1], 3),
             "distance3": 0.2 * fmean(distances),
-            "hard_teacher": 0.25 * sum(map(hard, teacher)),
-            "hard_student": 0.3 * hard(student[2]),
+            "hard_teacher": 0.25 * sum(hard(rows, 2) for rows in teacher),
+            "hard_student": 0.3 * hard(student[2], 2),  # the margin, times the scale
         }
     )
 
