@@ -21,6 +21,7 @@ from distillkit.files import write_file
 from distillkit.report.matches import caveats, verdict
 from distillkit.report.page import picture_uri, render
 from distillkit.results import Duplicate, DuplicateGroup, Match, SearchResult
+from distillkit.tasks.query_layouts import fitted
 from distillkit.threads import map_ahead
 from distillkit.verification.differences import differences
 from distillkit.verification.picture import DECODE_SIZE, Picture, warped
@@ -104,15 +105,11 @@ def _read(path: str) -> File:
 def _shown(file: File, caption: str, corners: list[list[float]] | None = None, side: int = SHOWN) -> dict[str, str]:
     if not file.picture:
         return {}
-    image = _fitted(file.picture.image, side)
+    image = fitted(file.picture.image, (side, side))
     if corners:
         outline = (np.array(corners).clip(0, 1) * np.subtract(image.size, 3) + 1).tolist()
         ImageDraw.Draw(image).line([*map(tuple, outline), tuple(outline[0])], MARK, 3, "curve")
     return {caption: picture_uri(image, side)}
-
-
-def _fitted(image: Image.Image, side: int) -> Image.Image:
-    return image.resize([max(1, round(length * side / max(image.size))) for length in image.size])
 
 
 def _case(result: SearchResult) -> Case:
@@ -148,9 +145,10 @@ def _side_by_side(query: Picture, source: Picture, match: Match) -> dict[str, st
     """The region's box in the query, the source drawn into that box, and the two compared."""
     region, source_region = np.array([match["region"], match["source_region"]], np.float32)
     box = np.concatenate([region.min(0), region.max(0)])
-    ours = _fitted(query.crop(box), SHOWN)
+    ours = fitted(query.crop(box), (SHOWN, SHOWN))
     to_source = cv2.getPerspectiveTransform(region, source_region) @ placing(box)
-    theirs = warped(np.asarray(_fitted(source.image, min(max(source.image.size), 2 * SHOWN))), to_source, ours.size)
+    side = min(max(source.image.size), 2 * SHOWN)
+    theirs = warped(np.asarray(fitted(source.image, (side, side))), to_source, ours.size)
     inside = np.zeros(theirs.shape[:2], np.uint8)
     cv2.fillConvexPoly(inside, np.round((region - box[:2]) / (box[2:] - box[:2]) * ours.size).astype(np.int32), 1)
     marked = np.array(ImageOps.grayscale(ours).point(lambda level: 96 + level * 5 // 8).convert("RGB"))

@@ -20,7 +20,7 @@ from distillkit.results import DuplicateGroup, Match, SearchResult, Threshold
 from distillkit.search.embeddings import embed_files
 from distillkit.search.layout import MARKER, recognise_index
 from distillkit.search.reader import IndexedImages, Reader, Replaced
-from distillkit.search.sources import search_verified
+from distillkit.search.sources import search_verified, unread_result
 from distillkit.search.store import Store
 from distillkit.threads import map_ahead
 from distillkit.verification.one_thread import opencv_on_one_thread
@@ -106,10 +106,7 @@ class Index:
         return results
 
     def _search_nearest(self, queries: list[Any], model: Model, k: int) -> list[SearchResult]:
-        results: list[Any] = [
-            {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
-            for query in queries
-        ]
+        results = list(map(unread_result, queries))
         vectors = model.embed_readable(queries, lambda row, error: results[row].update(reason=error.reason))
         readable = np.flatnonzero(readable_in(vectors))
         with self._reader.reading(model) as store:

@@ -15,8 +15,13 @@ from distillkit.verification.proof import Proof
 from distillkit.verification.references import Candidate
 
 
+def unread_result(query: ImageLike) -> Any:
+    """What every result starts as."""
+    return {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
+
+
 def search_verified(query: ImageLike, images: IndexedImages, k: int | None) -> SearchResult:
-    result: Any = {"query": query if isinstance(query, str) else None, "status": "unreadable", "matches": []}
+    result = unread_result(query)
     try:
         if isinstance(query, Image.Image):
             image, digest = load_image(query), None
